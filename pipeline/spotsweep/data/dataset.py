@@ -1,0 +1,86 @@
+"""Prepared data: what is known of it, and its arrays."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import BaseModel
+
+from spotsweep.spec.shape import Shape
+
+if TYPE_CHECKING:
+    import numpy as np
+
+SPLITS = ("train", "val", "test")
+ARRAYS = ("images", "labels", "groups")
+IMBALANCED = 3  # The ratio of the largest class to the smallest.
+
+
+class Summary(BaseModel):
+    hash: str  # Of the pixels, labels, groups and splits.
+    classes: list[str]
+    counts: dict[str, list[int]]  # For each split, by class.
+    size: tuple[int, int]
+    channels: int
+    fit: str
+    mean: list[float]  # Of the training split, on a scale of 0 to 1.
+    std: list[float]
+    grouped: bool
+    skipped: list[tuple[str, str]]
+    notes: list[str]
+
+    @property
+    def is_imbalanced(self) -> bool:
+        return max(self.counts["train"]) >= IMBALANCED * min(self.counts["train"])
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.channels, self.size, len(self.classes), self.mean, self.std)
+
+    def rows(self, split: str) -> slice:
+        start = sum(sum(self.counts[earlier]) for earlier in SPLITS[: SPLITS.index(split)])
+        return slice(start, start + sum(self.counts[split]))
+
+    def as_result(self) -> dict[str, Any]:
+        """The `classes` and `data` of result.json and of `check --json`."""
+        skipped = [{"path": path, "reason": reason} for path, reason in self.skipped]
+        totals = {split: sum(self.counts[split]) for split in SPLITS}
+        return {"classes": self.classes, "data": {**totals, "skipped": skipped, "hash": self.hash}}
+
+
+class Manifest(BaseModel):
+    """A column for each fact about an image, in the order of the arrays."""
+
+    format: Literal[1] = 1
+    identities: list[str]
+    names: list[str]
+    labels: list[str]
+    splits: list[str]
+    groups: list[str | None]
+
+    def placements(self) -> dict[str, str]:
+        """The split of each image's identity, and of each group."""
+        groups = {f"group {group}": split for group, split in zip(self.groups, self.splits, strict=True) if group}
+        return dict(zip(self.identities, self.splits, strict=True)) | groups
+
+    def describe_change(self, later: "Manifest") -> str:
+        was, now = (
+            dict(zip(zip(each.identities, each.labels, strict=True), each.names, strict=True)) for each in (self, later)
+        )
+        changes = {
+            "new or altered": sorted(now[key] for key in now.keys() - was.keys()),
+            "gone or altered": sorted(was[key] for key in was.keys() - now.keys()),
+        }
+        parts = [f"{len(names):,} {how}, such as {names[0]}" for how, names in changes.items() if names]
+        return "; ".join(parts) or "the same images are split or sized in another way"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    summary: Summary
+    folder: Path  # Holds a .npy file for each of ARRAYS: train's rows, then val's, then test's.
+
+    def array(self, name: str, split: str) -> "np.ndarray":
+        import numpy as np
+
+        return np.load(self.folder / f"{name}.npy", mmap_mode="r")[self.summary.rows(split)]

@@ -1,0 +1,95 @@
+"""Disjoint, stratified, seeded splits in which an image, once placed, stays."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+
+from spotsweep.data.cache import Decoded
+from spotsweep.data.dataset import SPLITS
+from spotsweep.spec.config import Data
+
+Dropped = list[tuple[str, str]]  # Names, with reasons.
+RANK = {None: 0, "train": 1, "val": 2, "test": 3}
+
+
+def make_splits(images: list[Decoded], data: Data, placed: dict[str, str]) -> tuple[list[Decoded], Dropped]:
+    """The images to keep, each with its split set, in an order that depends on neither names nor labels."""
+    carved = {"test": data.test_fraction, "val": data.val_fraction}
+    for split in {image.item.split for image in images}:
+        carved.pop(split or "", None)
+    for image in images:
+        if image.item.split in (None, "train"):
+            image.item.split = placed.get(image.identity) or placed.get(f"group {image.item.group}")
+    dropped: Dropped = []
+    images = _keep_most_held_out(images, lambda image: image.look, "is the same image as", dropped)
+    images = _without_copies(images, dropped)
+    if data.group_by:
+        images = _keep_most_held_out(images, _unit, "shares its group with", dropped)
+    _carve(images, carved, data.split_seed)
+    return sorted(images, key=lambda image: (SPLITS.index(str(image.item.split)), image.look)), dropped
+
+
+def _unit(image: Decoded) -> str:
+    """What must stay on one side."""
+    return f"group {image.item.group}" if image.item.group else image.look
+
+
+def _sets(images: list[Decoded], key: Callable[[Decoded], str]) -> Iterable[list[Decoded]]:
+    sets = defaultdict(list)
+    for image in images:
+        sets[key(image)].append(image)
+    return sets.values()
+
+
+def _keep_most_held_out(
+    images: list[Decoded], key: Callable[[Decoded], str], relation: str, dropped: Dropped
+) -> list[Decoded]:
+    kept = []
+    for members in _sets(images, key):
+        top = max(members, key=lambda image: RANK[image.item.split])
+        for image in members:
+            if top.item.split in (None, "train", image.item.split):
+                image.item.split = top.item.split
+                kept.append(image)
+            else:
+                dropped.append((image.item.name, f"{relation} {top.item.name}, which is in {top.item.split}"))
+    return kept
+
+
+def _without_copies(images: list[Decoded], dropped: Dropped) -> list[Decoded]:
+    """Held-out splits that the source names are left whole, so that scores on them can be compared."""
+    kept = []
+    for copies in _sets(images, lambda image: image.look):
+        if len(copies) == 1 or copies[0].item.split in ("val", "test"):
+            kept += copies
+        elif len(labels := sorted({image.item.label for image in copies})) > 1:
+            dropped += [(image.item.name, f"its copies have the labels {' and '.join(labels)}") for image in copies]
+        else:
+            first, *others = sorted(copies, key=lambda image: image.item.name)
+            kept.append(first)
+            dropped += [(image.item.name, f"is a copy of {first.item.name}") for image in others]
+    return kept
+
+
+def _carve(images: list[Decoded], fractions: dict[str, float], seed: int) -> None:
+    """Place what is unplaced: each class fills its share of test, then of val, and the rest trains."""
+    pool = [image for image in images if image.item.split in (None, "train", *fractions)]
+    sizes = Counter(image.item.label for image in pool)
+    have = Counter((image.item.split, image.item.label) for image in pool)
+    new = sorted(
+        _sets([image for image in pool if image.item.split is None], _unit),
+        key=lambda unit: hashlib.sha256(f"{seed} {_unit(unit[0])}".encode()).digest(),
+    )
+    for unit in new:
+        counts = Counter(image.item.label for image in unit)
+        rarest = min(counts, key=lambda label: (sizes[label], label))
+        split = "train"
+        if all(have["train", label] for label in counts):  # Each class trains before any of it is held out.
+            for name, fraction in fractions.items():
+                held = have[name, rarest]
+                if not held or held + counts[rarest] / 2 <= fraction * sizes[rarest]:
+                    split = name
+                    break
+        for image in unit:
+            image.item.split = split
+            have[split, image.item.label] += 1

@@ -1,0 +1,37 @@
+"""Errors that the user reads as one message, without a traceback."""
+
+import errno
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from spotsweep.passwords import without_password
+
+
+class SweepError(Exception):
+    """The sweep cannot go on. The message gives the cause."""
+
+    exit_code = 1
+
+    def __init__(self, message: str, exit_code: int | None = None) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code or self.exit_code
+
+
+class BadInput(SweepError):
+    """The sweep file, the data or the command is wrong. The message gives the fix."""
+
+    exit_code = 2
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "The disk is full. Free some space and run the same command again; it resumes."
+    return without_password(str(error) if hasattr(error, "exit_code") else f"{type(error).__name__}: {error}")
+
+
+def suggest(typed: object, known: Iterable[str]) -> str:
+    """The sentence that follows a complaint about a name."""
+    known = list(known)
+    if close := get_close_matches(str(typed).lower(), known, n=1):
+        return f"Did you mean {close[0]}?"
+    return f"Choose from: {', '.join(known[:30])}{', ...' if len(known) > 30 else ''}."

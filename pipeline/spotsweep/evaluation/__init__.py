@@ -1,0 +1,1 @@
+"""From saved logits to metrics, a report and a model that serves."""

@@ -1,0 +1,202 @@
+"""How good the winner is, from the logits that the finals saved. Every choice is made on validation."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load
+
+from spotsweep.data.dataset import SPLITS
+from spotsweep.evaluation import metrics
+from spotsweep.evaluation.classifier import calibrated, combine
+from spotsweep.evaluation.decision import Judge, fit_temperature
+from spotsweep.evaluation.intervals import bootstrap, class_intervals, mean_interval, widest, wilson
+from spotsweep.records import Final, FinalOutcome, Objective, Trial
+from spotsweep.store import read
+from spotsweep.sweep import Sweep
+
+RUNNERS_UP = 5
+SLOW_RESAMPLES = 200  # For the metrics that need the logits, and not just the decisions.
+
+
+@dataclass(frozen=True)
+class Tested:
+    final: Final
+    outcome: FinalOutcome
+    outputs: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class RunnerUp:
+    trial: Trial
+    gap: float  # How far its first repeat is behind the winner's.
+    interval: np.ndarray
+
+    @property
+    def within_noise(self) -> bool:
+        return not self.interval[0] > 0
+
+
+class Evaluation:
+    def __init__(self, sweep: Sweep, trials: dict[int, Trial], outcomes: list[tuple[Final, FinalOutcome]]) -> None:
+        self.sweep, self.trials, self.data = sweep, trials, sweep.header.data
+        self.tested = [Tested(final, outcome, self._outputs(final, outcome)) for final, outcome in outcomes]
+        self.winner = self.tested[0]
+        self.bag = [each for each in self.tested if each.final.kind == "member" and each.outputs]
+        self.served = self.bag or [self.winner]
+        self.objective = Objective.of(sweep.spec.config, self.data)  # `evaluate` may have changed since the search.
+        self.judge = self.judge_of(self.winner.final.trial, self.objective)
+
+        numbers, manifest = {name: number for number, name in enumerate(self.data.classes)}, sweep.manifest
+        self.logits = {split: combine([each.outputs[split] for each in self.served]) for split in SPLITS}
+        self.labels, self.groups = {}, {}
+        for split in SPLITS:
+            rows = range(len(manifest.labels))[self.data.rows(split)][: len(self.logits[split])]
+            self.labels[split] = np.array([numbers[manifest.labels[row]] for row in rows])
+            self.groups[split] = np.array(
+                [f"g{manifest.groups[row]}" if manifest.groups[row] else str(row) for row in rows]
+            )
+
+        self.bias = self.judge.bias(self.logits["val"], self.labels["val"])
+        self.temperature = fit_temperature(self.logits["val"] + self.judge.offset, self.labels["val"])
+        self.decisions = (self.logits["test"] + self.bias).argmax(1)
+        self.uncalibrated = calibrated(self.logits["test"], [0], 1)
+        self.probabilities = calibrated(self.logits["test"], self.judge.offset, self.temperature)
+        self.counts = metrics.Counts.of(self.labels["test"], self.decisions, len(numbers))
+
+    def _outputs(self, final: Final, outcome: FinalOutcome) -> dict[str, np.ndarray]:
+        key = f"finals/{final.name}/outputs.safetensors"
+        return load(read(self.sweep.store, key)) if outcome.state == "complete" else {}
+
+    def judge_of(self, trial: Trial, objective: Objective) -> Judge:
+        return Judge(objective, self.data.counts["train"], trial.recipe.balance)
+
+    def score(self, split: str, metric: str, rows: np.ndarray | slice = slice(None)) -> float:
+        return self.judge.score(self.logits[split][rows], self.labels[split][rows], self.bias, metric)
+
+    @cached_property
+    def test(self) -> dict[str, float]:
+        """The served model's scores."""
+        labels, two = (
+            self.labels["test"],
+            ["precision", "recall", "specificity"] * (self.objective.positive is not None),
+        )
+        return {
+            **{name: self.score("test", name) for name in ["accuracy", "balanced_accuracy", "f1", "auc", "loss", *two]},
+            "ece": metrics.ece(labels, self.probabilities),
+            "brier": metrics.brier(labels, self.probabilities),
+            "ece_uncalibrated": metrics.ece(labels, self.uncalibrated),
+            "brier_uncalibrated": metrics.brier(labels, self.uncalibrated),
+        }
+
+    @cached_property
+    def class_intervals(self) -> dict[str, np.ndarray]:
+        intervals = class_intervals(self.counts)
+        if not self.data.grouped:
+            return intervals
+
+        def rates(rows: np.ndarray) -> list[np.ndarray]:
+            counts = metrics.Counts.of(self.labels["test"][rows], self.decisions[rows], len(self.data.classes))
+            return list(counts.rates().values())
+
+        resampled = dict(zip(self.counts.rates(), bootstrap(rates, self.groups["test"]).swapaxes(0, 1), strict=True))
+        return {name: widest(interval, resampled[name]) for name, interval in intervals.items()}
+
+    @cached_property
+    def intervals(self) -> dict[str, np.ndarray]:
+        """Of the test scores that are rates, and of the objective."""
+        rates, each, positive = self.counts.rates(), self.class_intervals, self.objective.positive
+        intervals = {
+            "accuracy": wilson(self.counts.tp.sum(), len(self.decisions)),
+            "balanced_accuracy": mean_interval(rates["recall"], each["recall"]),
+            "f1": mean_interval(rates["f1"], each["f1"]),
+        }
+        if positive is not None:
+            intervals |= {name: each[name][:, positive] for name in ("f1", "precision", "recall", "specificity")}
+        for name in {self.objective.metric, *intervals}:
+            if self.data.grouped or name not in intervals:
+                resampled = bootstrap(
+                    _scorer(self.judge, self.logits["test"], self.labels["test"], self.bias, name),
+                    self.groups["test"],
+                    _resamples(name),
+                )
+                intervals[name] = widest(intervals.get(name, resampled), resampled)
+        return intervals
+
+    @cached_property
+    def threshold(self) -> float | None:
+        """Of two classes: the calibrated probability of the positive one above which it is the answer."""
+        if (positive := self.objective.positive) is None:
+            return None
+        return float(calibrated(-self.bias[None], self.judge.offset, self.temperature)[0, positive])
+
+    @cached_property
+    def bias_and_variance(self) -> dict[str, float] | None:
+        if not self.bag:
+            return None
+        members = np.stack([calibrated(each.outputs["test"], [0], 1) for each in self.bag])
+        return metrics.bias_and_variance(self.labels["test"], members)
+
+    @cached_property
+    def runners_up(self) -> list[RunnerUp]:
+        """Each against the winner, on the same resamples of the validation images."""
+        objective, labels = self.sweep.header.objective, self.labels["val"]
+
+        def scorer(trial: Trial) -> Any:
+            logits = load(read(self.sweep.store, f"logits/{trial.number:05}.safetensors"))["val"]
+            judge = self.judge_of(trial, objective)
+            return _scorer(judge, logits, labels, judge.bias(logits, labels), objective.metric)
+
+        ranked = self.sweep.ranked(self.trials, "complete")[: RUNNERS_UP + 1]
+        scorers = [scorer(trial) for trial in ranked]
+
+        def gaps(rows: np.ndarray) -> np.ndarray:
+            merits = objective.sign * np.array([score(rows) for score in scorers])
+            return merits[0] - merits
+
+        observed = gaps(np.arange(len(labels)))
+        intervals = bootstrap(gaps, self.groups["val"], _resamples(objective.metric)).T
+        return [RunnerUp(*each) for each in zip(ranked, observed, intervals, strict=True)][1:]
+
+    @cached_property
+    def comparison(self) -> list[dict[str, Any]]:
+        """For each compared value, the test scores of its best recipe, retrained on fresh seeds."""
+        if not (key := self.sweep.spec.config.search.compare):
+            return []
+        table = []
+        for group, (value, _) in enumerate(self.sweep.spec.groups):
+            rivals = [each for each in self.tested if each.final.kind == "rival" and each.final.trial.group == group]
+            scores = [self._test_score(each) for each in rivals if each.outputs]
+            searched = [trial.state for trial in self.trials.values() if trial.group == group]
+            table.append(
+                {
+                    key: value,
+                    "metric": self.objective.metric,
+                    "mean": np.mean(scores) if scores else np.nan,
+                    "std": np.std(scores, ddof=1) if len(scores) > 1 else np.nan,
+                    "n": len(scores),
+                    "divergences": sum(each.outcome.state == "diverged" for each in rivals),
+                    "search_divergences": searched.count("diverged"),
+                    "trial": rivals[0].final.trial.number if rivals else None,
+                }
+            )
+        return table
+
+    def _test_score(self, tested: Tested) -> float:
+        judge = self.judge_of(tested.final.trial, self.objective)
+        return judge.score(
+            tested.outputs["test"], self.labels["test"], judge.bias(tested.outputs["val"], self.labels["val"])
+        )
+
+
+def _resamples(metric: str) -> int:
+    return SLOW_RESAMPLES if metric in ("auc", "loss") else 1_000
+
+
+def _scorer(judge: Judge, logits: np.ndarray, labels: np.ndarray, bias: np.ndarray, metric: str) -> Any:
+    """A metric as a function of rows, under a rule that is already fixed."""
+    decisions, corrected, positive = (logits + bias).argmax(1), logits + judge.offset, judge.objective.positive
+    if metric in ("auc", "loss"):
+        return lambda rows: metrics.score(metric, labels[rows], corrected[rows], decisions[rows], positive)
+    return lambda rows: metrics.score(metric, labels[rows], corrected, decisions[rows], positive)

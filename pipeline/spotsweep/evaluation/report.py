@@ -1,0 +1,126 @@
+"""report.html: one file that needs no network and runs no script."""
+
+import base64
+import io
+import math
+from collections import Counter
+from typing import Any
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from spotsweep.evaluation import charts, metrics
+from spotsweep.evaluation.decision import too_few_images
+from spotsweep.evaluation.evaluate import Evaluation
+from spotsweep.evaluation.verdict import verdict
+from spotsweep.records import Trial, brief, describe, duration
+
+MISTAKES = 16
+MIN_TRIALS_FOR_IMPORTANCE = 6
+
+
+def render_report(evaluation: Evaluation, result: dict[str, Any], best_yaml: str) -> str:
+    sweep, winner, trials = evaluation.sweep, evaluation.winner.final.trial, evaluation.trials
+    scored = sweep.ranked(trials, "complete") + sweep.ranked(trials, "pruned")
+    varied = [
+        key
+        for key in dict.fromkeys(k for t in scored for k in t.params)
+        if len({repr(t.params.get(key)) for t in scored}) > 1
+    ]
+    fit_metric = "balanced_accuracy" if evaluation.data.is_imbalanced else "accuracy"
+    fit = {split: evaluation.score(split, fit_metric) for split in ("train", "val")}
+    val_counts = np.array([count for count in evaluation.data.counts["val"] if count])
+    # A mean over classes is as noisy as a plain accuracy on this many images.
+    val_images = len(val_counts) ** 2 / (1 / val_counts).sum() if evaluation.data.is_imbalanced else val_counts.sum()
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {
+        "brief": brief,
+        "describe": describe,
+        "svg": _svg,
+        "png": _png,
+        "share": _share,
+        "duration": duration,
+    }
+    return environment.get_template("report.html.j2").render(
+        e=evaluation,
+        charts=charts,
+        config=sweep.spec.config,
+        result=result,
+        winner=winner,
+        scored=scored,
+        ranked_by=sweep.header.objective.metric,
+        states=Counter(trial.state for trial in trials.values()),
+        training_seconds=sum(trial.seconds for trial in trials.values()),
+        elapsed_seconds=max(trial.ended or trial.started for trial in trials.values()) - sweep.header.created,
+        warning=too_few_images(evaluation.objective, evaluation.data),
+        varied=varied,
+        importance=_importance(scored, varied),
+        rates=evaluation.counts.rates(),
+        aucs=metrics.aucs(evaluation.labels["test"], evaluation.logits["test"] + evaluation.judge.offset),
+        fit=fit,
+        fit_metric=fit_metric,
+        verdict=verdict(fit["train"], fit["val"], val_images, winner.recipe),
+        mistakes=_mistakes(evaluation),
+        best_yaml=best_yaml,
+    )
+
+
+def _importance(trials: list[Trial], keys: list[str]) -> list[tuple[str, float]]:
+    """Each key's share of what a random forest can explain of the trials' ranks, largest first."""
+    if len(trials) < MIN_TRIALS_FOR_IMPORTANCE or len(keys) < 2 or len({trial.score for trial in trials}) < 2:
+        return []
+    from sklearn.ensemble import RandomForestRegressor
+    from sklearn.feature_extraction import DictVectorizer
+
+    def column(value: object) -> object:
+        return value if isinstance(value, int | float) else brief(value)
+
+    encoder = DictVectorizer(sparse=False, separator="\0")
+    table = encoder.fit_transform([{key: column(t.params[key]) for key in keys if key in t.params} for t in trials])
+    ranks = np.unique([trial.score or 0 for trial in trials], return_inverse=True)[1]  # One wreck must not decide it.
+    forest = RandomForestRegressor(64, random_state=0).fit(table, ranks)
+    shares = dict.fromkeys(keys, 0.0)
+    for name, share in zip(encoder.feature_names_, forest.feature_importances_, strict=True):
+        shares[name.partition("\0")[0]] += share
+    return sorted(shares.items(), key=lambda pair: -pair[1])
+
+
+def _mistakes(evaluation: Evaluation) -> list[dict[str, Any]]:
+    classes, labels, decisions = evaluation.data.classes, evaluation.labels["test"], evaluation.decisions
+    names = evaluation.sweep.manifest.names[evaluation.data.rows("test")]
+    pictures = {
+        row: picture
+        for each in evaluation.served
+        for row, picture in zip(each.outputs["mistake_rows"].tolist(), each.outputs["mistakes"], strict=True)
+    }
+    mistakes = [
+        {
+            "picture": picture,
+            "name": names[row],
+            "truth": classes[labels[row]],
+            "answer": classes[decisions[row]],
+            "confidence": evaluation.probabilities[row, decisions[row]],
+        }
+        for row, picture in pictures.items()
+        if decisions[row] != labels[row]
+    ]
+    return sorted(mistakes, key=lambda mistake: -mistake["confidence"])[:MISTAKES]
+
+
+def _svg(text: str) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(text.encode()).decode()
+
+
+def _png(pixels: np.ndarray) -> str:
+    Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels).save(file := io.BytesIO(), "PNG")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def _share(value: float, metric: str = "") -> str:
+    if math.isnan(value):
+        return "undefined"
+    return f"{value:.4f}" if metric in ("auc", "loss") else f"{value:.1%}"

@@ -1,0 +1,19 @@
+"""CSV that a spreadsheet opens without running any of it."""
+
+import csv
+import math
+import re
+from collections.abc import Iterable
+from typing import IO
+
+FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?$)\s*[-+=@]|[\t\r]")
+
+
+def write_rows(file: IO[str], rows: Iterable[Iterable[object]]) -> None:
+    csv.writer(file, lineterminator="\n").writerows([_cell(value) for value in row] for row in rows)
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return "" if math.isnan(value) else f"{value:.6g}"
+    return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value

@@ -1,0 +1,1 @@
+"""The workers that claim, sample, train and prune trials."""

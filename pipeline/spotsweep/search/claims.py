@@ -1,0 +1,62 @@
+"""Who works on what. A claim is for one attempt, and passes on only when its owner is known to have ended.
+
+An owner is called `<machine>.<process>`. Whoever sees a process crash or a machine end says so under `ended/`.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from spotsweep.store import Store, read, read_many
+
+MAX_CRASHES = 3
+
+
+@dataclass(frozen=True)
+class Standing:
+    holder: str | None  # None when the task is free.
+    attempts: int
+    crashed: list[str]  # The owners that crashed on it. Reclaims and stops are not the task's fault.
+
+
+def machine_of(owner: str) -> str:
+    return owner.partition(".")[0]
+
+
+class Claims:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._owners: dict[str, str] = {}
+
+    def survey(self, tasks: Iterable[str]) -> dict[str, Standing]:
+        claims: dict[str, list[str]] = defaultdict(list)
+        for key in self._store.list("claims"):
+            claims[key.removeprefix("claims/").rpartition(".")[0]].append(key)
+        wanted = {task: claims[task] for task in tasks}
+        unread = [key for keys in wanted.values() for key in keys if key not in self._owners]
+        self._owners |= zip(unread, map(bytes.decode, read_many(self._store, unread)), strict=True)
+        ended = {key.removeprefix("ended/") for key in self._store.list("ended")}
+
+        def standing(owners: list[str]) -> Standing:
+            is_held = owners and not ended & {owners[-1], machine_of(owners[-1])}
+            return Standing(owners[-1] if is_held else None, len(owners), [o for o in owners if o in ended])
+
+        return {task: standing([self._owners[key] for key in keys]) for task, keys in wanted.items()}
+
+    def free(self, tasks: Iterable[str]) -> list[str]:
+        return [task for task, standing in self.survey(tasks).items() if not standing.holder]
+
+    def end_all_holders(self, tasks: Iterable[str]) -> None:
+        """For whoever has the folder's lock, and so knows that no earlier machine is left."""
+        for standing in self.survey(tasks).values():
+            if standing.holder:
+                self.declare_ended(machine_of(standing.holder), "ended")
+
+    def take(self, task: str, standing: Standing, owner: str) -> bool:
+        return self._store.create(f"claims/{task}.{standing.attempts:04}", owner.encode())
+
+    def declare_ended(self, machine_or_owner: str, how: str) -> None:
+        self._store.create(f"ended/{machine_or_owner}", how.encode())
+
+    def how_ended(self, owner: str) -> str:
+        return read(self._store, f"ended/{owner}").decode()

@@ -1,0 +1,121 @@
+"""Testing a chosen network. It saves all that the report needs, so that the report needs no GPU and no images."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from spotsweep.data.dataset import Dataset
+from spotsweep.hashing import stable_seed
+from spotsweep.records import Final, FinalOutcome
+from spotsweep.search.fitting import Failed, Fitter, blaming_the_recipe
+from spotsweep.store import read
+from spotsweep.training import augment
+from spotsweep.training.checkpoint import as_safetensors
+from spotsweep.training.curvature import curvature
+from spotsweep.training.export import to_onnx
+from spotsweep.training.images import Images, to_float
+from spotsweep.training.network import Network
+from spotsweep.training.run import predict
+
+MISTAKES = 48
+AUGMENTED = 16
+THUMBNAIL_SIDE = 96
+TRAIN_SAMPLE = 200  # At least; otherwise as many as validation has.
+
+
+class FinalTask:
+    def __init__(self, final: Final, fitter: Fitter, dataset: Dataset) -> None:
+        self._final, self._fitter, self._dataset, self._bench = final, fitter, dataset, fitter.bench
+
+    def work(self, should_stop: Callable[[], bool]) -> None:
+        if (network := self._network(should_stop)) is None:
+            return self._end(FinalOutcome(state="diverged"))
+        outcome = FinalOutcome(state="complete")
+        with blaming_the_recipe():
+            outputs = self._outputs(network)
+        self._put("outputs.safetensors", as_safetensors(outputs))
+        if self._final.kind == "winner":
+            with suppress(Failed), blaming_the_recipe():  # Not every layer has a second derivative.
+                outcome.curvature = self._curvature(network)
+        if self._final.kind != "rival":
+            self._put("weights.safetensors", as_safetensors(network.body.state_dict()))
+            try:
+                with blaming_the_recipe():
+                    onnx = to_onnx(network)
+                self._put("network.onnx", onnx)
+            except Failed as error:
+                outcome.export_error = str(error)
+        return self._end(outcome)
+
+    def fail(self, error: str) -> None:
+        self._end(FinalOutcome(state="failed", error=error))
+
+    def _put(self, name: str, data: bytes) -> None:
+        self._fitter.sweep.store.put(f"finals/{self._final.name}/{name}", data)
+
+    def _end(self, outcome: FinalOutcome) -> None:
+        self._put("outcome.json", outcome.model_dump_json().encode())
+        self._fitter.checkpoints(self._final.name).clear()
+
+    def _network(self, should_stop: Callable[[], bool]) -> Network | None:
+        final, bench, sweep = self._final, self._bench, self._fitter.sweep
+        if final.kind == "winner":
+            kept = load(read(sweep.store, f"weights/{final.trial.number:05}.safetensors"))
+            with blaming_the_recipe():
+                network = Network(final.trial.recipe, bench.shape, bench.files).to(bench.train.device)
+        else:
+            seed, count = stable_seed(sweep.spec.config.seed, final.kind, final.index), len(bench.train)
+            rows = np.random.default_rng(seed).integers(count, size=count) if final.kind == "member" else None
+            run = self._fitter.fit(final.name, final.trial.recipe, seed, should_stop, rows=rows)
+            if run.progress.diverged:
+                return None
+            network, kept = run.network, run.kept
+        network.trained().load_state_dict(kept)
+        return network
+
+    def _outputs(self, network: Network) -> dict[str, Tensor]:
+        train, val = self._bench.train, self._bench.val
+        test = Images(self._dataset.array("images", "test"), self._dataset.array("labels", "test"), train.device)
+        counts = {"train": min(len(train), max(len(val), TRAIN_SAMPLE)), "val": len(val), "test": len(test)}
+        splits = {"train": train, "val": val, "test": test}
+        outputs = {name: predict(network, images, np.arange(counts[name])) for name, images in splits.items()}
+
+        judge = self._fitter.judge(network.recipe)
+        decided = outputs["test"].numpy() + judge.bias(outputs["val"].numpy(), val.labels)
+        lead = decided.max(1) - decided[np.arange(len(test)), test.labels]
+        worst = np.argsort(-lead)[: min(MISTAKES, max(1, np.count_nonzero(lead)))]
+        count = min(AUGMENTED, len(train))
+        drawn = augment.draw(network.recipe.augment, count, self._bench.shape.size, seed=0)
+        augmented = augment.apply(
+            _images(train, np.arange(count)).cpu(), {k: torch.from_numpy(v) for k, v in drawn.items()}
+        )
+        return outputs | {
+            "mistake_rows": torch.from_numpy(worst),
+            "mistakes": _thumbnails(_images(test, worst).cpu()),
+            "augmented": _thumbnails(augmented),
+        }
+
+    def _curvature(self, network: Network) -> dict[str, float | None]:
+        train = self._bench.train
+        rows = np.arange(min(len(train), max(8, network.shape.chunk // 4)))
+        with sdpa_kernel(SDPBackend.MATH):  # The fast attention kernels have no second derivative.
+            logits = network.eval()(_images(train, rows))
+            loss = F.cross_entropy(logits, torch.from_numpy(train.labels[rows]).to(train.device))
+            return curvature(loss, [p for p in network.parameters() if p.requires_grad]) | {"images": len(rows)}
+
+
+def _images(split: Images, rows: np.ndarray) -> Tensor:
+    (pixels,) = split.batches(rows, [slice(None)])
+    return to_float(pixels)
+
+
+def _thumbnails(images: Tensor) -> Tensor:
+    if (scale := THUMBNAIL_SIDE / max(images.shape[2:])) < 1:
+        images = F.interpolate(images, [max(1, round(side * scale)) for side in images.shape[2:]], mode="area")
+    return (images * 255).round().byte().permute(0, 2, 3, 1)

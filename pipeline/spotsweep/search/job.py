@@ -1,0 +1,38 @@
+"""What a machine is told when it starts."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from spotsweep.store import Store
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    open_store: Callable[[], Store]  # Each process makes its own connections.
+    machine: str
+    data: Path  # The prepared arrays.
+    disk: Path  # For checkpoints and scratch files.
+    grace_seconds: float  # How long workers get to save their place once they are told to stop.
+    wrap_up_at: float = math.inf  # When trials pause, and the best one so far is tested.
+    needs_gpu: bool = False
+    storage_url: str | None = None  # `search.storage`, with its password.
+
+    @property
+    def scratch(self) -> Path:
+        return self.disk / ".scratch"
+
+
+def every(seconds: float, ask: Callable[[], bool]) -> Callable[[], bool]:
+    """A question that is too slow for every step: it is asked this often, until the answer is yes."""
+    asked_at, answer = time.monotonic(), False
+
+    def latest() -> bool:
+        nonlocal asked_at, answer
+        if not answer and time.monotonic() >= asked_at + seconds:
+            asked_at, answer = time.monotonic(), ask()
+        return answer
+
+    return latest

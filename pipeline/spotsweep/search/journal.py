@@ -1,0 +1,52 @@
+"""Optuna's journal on a Store: one object for each append, so that a kill can neither tear it nor leave a lock."""
+
+import json
+import time
+import uuid
+from typing import Any
+
+from optuna.storages.journal import BaseJournalBackend
+
+from spotsweep.store import Store, read_many
+
+SNAPSHOT_EVERY = 100
+FRESH_SECONDS = 1.0  # Optuna reads several times for each question that it is asked.
+
+
+class Journal(BaseJournalBackend):
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        snapshot = json.loads(store.get("journal.json") or '{"appends": 0, "logs": []}')
+        self._appends: int = snapshot["appends"]
+        self._logs: list[dict[str, Any]] = snapshot["logs"]
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        if newer := self._store.list("journal", after=_key(self._appends)):
+            last = int(max(newer).removeprefix("journal/"))  # A listing can miss a key that is created during it.
+            for data in read_many(self._store, map(_key, range(self._appends + 1, last + 1))):
+                self._logs += json.loads(data)["logs"]
+            self._appends = last
+        self._read_at = time.monotonic()
+
+    def read_logs(self, log_number_from: int) -> list[dict[str, Any]]:
+        self._stay_fresh()
+        return self._logs[log_number_from:]
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        data = json.dumps({"writer": uuid.uuid4().hex, "logs": logs}).encode()
+        self._stay_fresh()
+        while not self._store.create(_key(self._appends + 1), data):
+            self.catch_up()
+        self._logs += json.loads(data)["logs"]
+        self._appends, self._read_at = self._appends + 1, time.monotonic()
+        if self._appends % SNAPSHOT_EVERY == 0:
+            self._store.put("journal.json", json.dumps({"appends": self._appends, "logs": self._logs}).encode())
+
+    def _stay_fresh(self) -> None:
+        if time.monotonic() - self._read_at > FRESH_SECONDS:
+            self.catch_up()
+
+
+def _key(number: int) -> str:
+    return f"journal/{number:08}"

@@ -1,0 +1,1 @@
+"""The sweep file: its types, its search-space syntax and its reader."""

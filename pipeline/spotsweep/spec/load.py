@@ -1,0 +1,93 @@
+"""Reading and writing sweep files."""
+
+import io
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from spotsweep.errors import BadInput
+from spotsweep.spec.spec import Spec, Tree
+
+MAX_BYTES = 100_000
+MAX_VALUES = 20_000  # Aliases can make a small file enormous.
+
+
+def load(path: Path, overrides: Sequence[str] = ()) -> Spec:
+    """Read a sweep file, with `key=value` overrides."""
+    with blaming(path):
+        if not path.is_file():
+            raise BadInput("no such file. `spotsweep init DATA` writes one.")
+        if path.stat().st_size > MAX_BYTES:
+            raise BadInput(f"is larger than the {MAX_BYTES:,} bytes that a sweep file may have.")
+        tree = _parse(path.read_bytes()) or {}
+        if not isinstance(tree, dict):
+            raise BadInput("is not a sweep file. The smallest one is `data: {source: digits}`.")
+        tree = {"name": usable_name(path.stem), **tree}
+        for override in overrides:
+            key, equals, value = override.partition("=")
+            if not equals:
+                raise BadInput(f"--set {override}: write it as key=value.")
+            tree = _assign(tree, key.strip().split("."), _parse(value))
+        return Spec(tree)
+
+
+def usable_name(text: str) -> str:
+    return re.sub(r"[^\w .-]", "_", text).lstrip(" .-")[:80] or "sweep"
+
+
+def dump(tree: Tree) -> str:
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.default_flow_style = False
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.dump(tree, text)
+    return text.getvalue()
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Name the sweep file in any complaint about its contents."""
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+
+
+def _parse(text: bytes | str) -> Any:
+    try:
+        return _plain(YAML(typ="safe", pure=True).load(text), iter(range(MAX_VALUES)))
+    except MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        problem = str(error.problem)
+        if "'\\t'" in problem:
+            problem = "has a tab. Use spaces"
+        elif "double-quoted" in str(error.context) and "escape" in problem:
+            problem = "a backslash in double quotes starts an escape. Use / in paths, or single quotes"
+        raise BadInput(f"{line}{problem}.") from None
+    except YAMLError:
+        raise BadInput("is not UTF-8 text. Save it as UTF-8.") from None
+    except (RecursionError, StopIteration):
+        raise BadInput(f"holds more than {MAX_VALUES:,} values, or nests them too deeply.") from None
+    except ValueError as error:
+        raise BadInput(f"has a value that YAML cannot read ({error}). Put it in quotes.") from None
+
+
+def _plain(node: Any, allowance: Iterator[int]) -> Any:
+    """A copy in JSON's types that shares nothing."""
+    next(allowance)
+    if isinstance(node, dict):
+        return {str(key): _plain(value, allowance) for key, value in node.items()}
+    if isinstance(node, list):
+        return [_plain(value, allowance) for value in node]
+    return node if isinstance(node, bool | int | float | None) else str(node)
+
+
+def _assign(node: Any, keys: list[str], value: Any) -> Any:
+    if not keys:
+        return value
+    node = node if isinstance(node, dict) else {}
+    return {**node, keys[0]: _assign(node.get(keys[0]), keys[1:], value)}

@@ -1,0 +1,21 @@
+"""Where `data.source` points."""
+
+from pathlib import Path
+
+from spotsweep.errors import BadInput, suggest
+
+NAMES = ("digits", "fashion-mnist", "cifar10")
+
+
+def locate(source: str, base: Path) -> str:
+    """The source as it reads from any folder: a name, an address or an absolute path that exists."""
+    if source in NAMES or source.startswith("s3://"):
+        return source
+    path = (base / Path(source).expanduser()).resolve()
+    if not path.exists() and "\\" in source:
+        return locate(source.replace("\\", "/"), base)
+    if not path.exists():
+        nearby = [entry.name for entry in path.parent.glob("[!.]*")]
+        advice = suggest(path.name, [*NAMES, *nearby])
+        raise BadInput(f"data.source: {path} does not exist (paths are relative to the sweep file). {advice}")
+    return str(path)

@@ -1,0 +1,156 @@
+"""A validated sweep file: its fixed settings, its search space and its plan of trials."""
+
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pydantic import ValidationError
+
+from spotsweep.errors import BadInput, suggest
+from spotsweep.hashing import stable_seed
+from spotsweep.spec import space
+from spotsweep.spec.config import MAX_TRIALS, Config
+from spotsweep.spec.recipe import Recipe
+
+SWEEPABLE = ("model", "optimizer", "augment", "regularize", "train", "data.balance")
+# The data is compared by its contents instead of its address.
+CHANGEABLE = (
+    *("name", "cloud", "evaluate", "mlflow", "schedule", "notify", "data.source", "train.device"),
+    *("search.trials", "search.workers", "search.threads", "search.max_minutes"),
+)
+DEFAULT_TRIALS = 20
+MAX_GRID = 100_000
+CORNERS_CHECKED = 300
+
+Tree = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A trial that the sweep asks for."""
+
+    group: int  # Indexes Spec.groups.
+    grid_index: int | None  # None when a sampler chooses the point.
+
+
+class Spec:
+    def __init__(self, tree: Tree) -> None:
+        self._written = {key: {} if value is None else value for key, value in tree.items()}
+        self.space: Tree = space.parse(self._written)
+        self.swept = list(dict.fromkeys(key for key, _ in space.axes(self.space)))
+        for key in self.swept:
+            if key == "train.device" or not any(space.is_under(key, parent) for parent in SWEEPABLE):
+                raise BadInput(f"{key}: cannot be swept. Give it one value.")
+        # The settings that cannot be swept are the same at every point; read them here.
+        self.config, *others = (_validate(point) for point in self._corners())
+        self.corners = [config.recipe for config in (self.config, *others)]
+        self.groups = self._groups()
+        self.plan = self._plan()
+
+    @cached_property
+    def tree(self) -> Tree:
+        """The file with its defaults filled in, so that a stored sweep outlives a change of defaults."""
+        resolved = self.config.model_dump(mode="json")
+        for key in self.swept:
+            section, *rest = key.split(".")
+            if section in self.swept:
+                resolved[section] = self._written[section]
+            else:
+                resolved[section][rest[0]] = self._written[section][rest[0]]
+        return resolved
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The settings, by dotted key, that make a sweep another sweep when they change."""
+        flat = space.flatten(self.tree)
+        return {key: flat[key] for key in flat if not any(space.is_under(key, parent) for parent in CHANGEABLE)}
+
+    def recipe(self, point: Tree) -> Recipe:
+        return _validate(point).recipe
+
+    def params(self, point: Tree) -> dict[str, Any]:
+        """The values that a point gives to the swept keys."""
+        flat = space.flatten(point)
+        return {key: flat[key] for parent in self.swept for key in flat if space.is_under(key, parent)}
+
+    def _corners(self) -> Iterator[Tree]:
+        """Points that between them have each section at its extremes. Sections are validated independently."""
+        sections = space.corners(self.space)
+        sizes = {key: int(space.size(section)) for key, section in sections.items()}
+        pick = random.Random(0).randrange
+        for index in range(min(max(sizes.values(), default=1), CORNERS_CHECKED)):
+            yield {
+                key: space.nth(section, index % sizes[key] if sizes[key] <= CORNERS_CHECKED else pick(sizes[key]))
+                for key, section in sections.items()
+            }
+
+    def _groups(self) -> list[tuple[Any, Tree]]:
+        """Each value of `search.compare` with its subspace; without it, the whole space."""
+        if (key := self.config.search.compare) is None:
+            return [(None, self.space)]
+        groups = space.split(self.space, key.split("."))
+        if len(groups) < 2:
+            raise BadInput(f"search.compare: {key} must be swept as a choice. {suggest(key, self.swept)}")
+        return list(groups.items())
+
+    def _plan(self) -> list[Planned]:
+        """The trials in order. Raising `search.trials` only adds to the end."""
+        search, count = self.config.search, len(self.groups)
+        if search.trials and search.trials % count:
+            more = math.ceil(search.trials / count) * count
+            raise BadInput(f"search.trials: {count} values are compared, and each needs an equal share. Use {more}.")
+        whole_grid = search.strategy == "grid" and not search.trials
+        share = math.inf if whole_grid else math.ceil((search.trials or DEFAULT_TRIALS) / count)
+        columns = [self._column(group, share) for group in range(count)]
+        if (total := sum(map(len, columns))) > MAX_TRIALS:
+            raise BadInput(f"search.trials: the grid has {total:,} points, over {MAX_TRIALS:,}. Set search.trials.")
+        return [column[row] for row in range(max(map(len, columns))) for column in columns if row < len(column)]
+
+    def _column(self, group: int, share: float) -> list[Planned]:
+        subspace = self.groups[group][1]
+        points = space.size(subspace)
+        # Trials share their seeds, so training a point twice would give the same network twice.
+        if self.config.search.strategy != "grid" and points > share:
+            return [Planned(group, None)] * int(share)
+        if points == math.inf:
+            key = next(key for key, axis in space.axes(subspace) if _is_continuous(axis))
+            raise BadInput(f"{key}: a grid needs steps on each range, as in {{log: [1e-4, 1e-2], steps: 3}}.")
+        if points > MAX_GRID:
+            raise BadInput(f"search.strategy: the grid has more than {MAX_GRID:,} points. Use tpe or random.")
+        order = list(range(int(points)))
+        random.Random(stable_seed(self.config.seed, "grid")).shuffle(order)  # Any first part is then a fair sample.
+        return [Planned(group, index) for index in order[: int(min(share, points))]]
+
+
+def _is_continuous(axis: space.Choice | space.Range) -> bool:
+    return isinstance(axis, space.Range) and axis.kind != "int"
+
+
+def _validate(point: Tree) -> Config:
+    try:
+        return Config.model_validate({"data": {}, **point})
+    except ValidationError as invalid:
+        raise BadInput(_explain(invalid.errors()[0])) from None
+
+
+def _explain(error: Any) -> str:
+    if error["type"] == "refused":
+        return f"{'.'.join([*error['loc'], error['ctx']['key']])}: {error['msg']}"
+    key, given = ".".join(map(str, error["loc"][:2])), error["input"]
+    if error["type"] == "missing":
+        return f"{key}: is required. Name a folder of images, or digits."
+    if error["type"] == "model_type":
+        return f"{key}: is a section, not {given!r}. Indent its keys under it, each as `key: value`."
+    problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable")[0]
+    if error["type"] == "int_from_float":
+        return f"{key}: should be a whole number. Sweep it with choice or int."
+    if isinstance(given, dict) and given:
+        return f"{key}: {next(iter(given))} is no way to sweep. {suggest(next(iter(given)), space.KINDS)}"
+    if isinstance(given, list) and any(space.is_under(key, parent) for parent in SWEEPABLE):
+        return f"{key}: is a list. To sweep it, write {{choice: {given}}}."
+    if isinstance(given, str) and error["type"].endswith("_parsing") and any(map(str.isdigit, given)):
+        return f"{key}: {problem}, not {given!r}. Write it with a decimal point and no unit or separator."
+    return f"{key}: {problem}, not {given!r}."

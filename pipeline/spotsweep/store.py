@@ -1,0 +1,105 @@
+"""The storage that a sweep folder needs, and its implementation on a disk."""
+
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Protocol
+
+
+class Store(Protocol):
+    """Keys to bytes. A write is atomic and durable, and every later read sees it."""
+
+    url: str
+
+    def get(self, key: str) -> bytes | None: ...
+
+    def put(self, key: str, data: bytes) -> None: ...
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Write unless the key exists. Rivals must write different bytes: that is how a lost reply is settled."""
+
+    def list(self, folder: str, after: str = "") -> dict[str, str]:
+        """The keys under `folder` that sort after `after`, in order, each with a token that changes when it does."""
+
+    def delete(self, key: str) -> None: ...
+
+
+def read(store: Store, key: str) -> bytes:
+    """The contents of a key that must exist."""
+    if (data := store.get(key)) is None:
+        raise FileNotFoundError(f"{store.url}/{key} is missing")
+    return data
+
+
+def read_many(store: Store, keys: Iterable[str]) -> list[bytes]:
+    with ThreadPoolExecutor(32) as threads:
+        return list(threads.map(lambda key: read(store, key), keys))
+
+
+def copy_folder(source: Store, target: Store, folder: str) -> None:
+    for key in source.list(folder):
+        target.put(key, read(source, key))
+
+
+class FolderStore:
+    STAGING = ".staging"
+
+    def __init__(self, root: Path | str) -> None:
+        self.root = Path(root).absolute()
+        self.url = str(self.root)
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            return (self.root / key).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._staged(key, data) as staged:
+            staged.replace(self.root / key)
+
+    def create(self, key: str, data: bytes) -> bool:
+        with self._staged(key, data) as staged:
+            try:
+                (self.root / key).hardlink_to(staged)
+            except FileExistsError:
+                return False
+        return True
+
+    def list(self, folder: str, after: str = "") -> dict[str, str]:
+        found = {}
+        for parent, _, names in os.walk(self.root / folder):
+            prefix = Path(parent).relative_to(self.root).as_posix()
+            for name in names:
+                if (key := f"{prefix}/{name}") > after:
+                    try:
+                        stat = Path(parent, name).stat()
+                    except FileNotFoundError:
+                        continue
+                    found[key] = f"{stat.st_ino}-{stat.st_mtime_ns}-{stat.st_size}"
+        return dict(sorted(found.items()))
+
+    def delete(self, key: str) -> None:
+        (self.root / key).unlink(missing_ok=True)
+
+    @contextmanager
+    def _staged(self, key: str, data: bytes) -> Iterator[Path]:
+        staged, folder = self.root / self.STAGING / uuid.uuid4().hex, (self.root / key).parent
+        staged.parent.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with staged.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            yield staged
+        finally:
+            staged.unlink(missing_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)  # Otherwise a power cut can lose the rename.
+        finally:
+            os.close(descriptor)

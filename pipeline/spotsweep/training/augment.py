@@ -1,0 +1,127 @@
+"""Augmenting whole batches, with each image's values drawn ahead for the whole epoch."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spotsweep.spec.recipe import Augment
+
+Draws = dict[str, np.ndarray]
+
+
+def draw(augment: Augment, count: int, size: tuple[int, int], seed: int) -> Draws:
+    """Values for `count` images. Each kind has its own stream, so that trials differ only where their settings do."""
+
+    def stream(kind: str) -> np.random.Generator:
+        return np.random.default_rng([seed, *kind.encode()])
+
+    def within(kind: str, largest: float) -> np.ndarray:
+        return stream(kind).uniform(-largest, largest, count) if largest else np.zeros(count)
+
+    draws = {kind: stream(kind).random(count) < 0.5 for kind in ("flip", "vflip") if getattr(augment, kind)}
+    if augment.shift or augment.rotate_deg or augment.shear_deg or augment.zoom:
+        draws["warp"] = warps(
+            size,
+            flip=draws.pop("flip", np.zeros(count, bool)),
+            vflip=draws.pop("vflip", np.zeros(count, bool)),
+            shift_x=np.rint(within("x", augment.shift * size[1])),
+            shift_y=np.rint(within("y", augment.shift * size[0])),
+            rotate_deg=within("rotate", augment.rotate_deg),
+            shear_deg=within("shear", augment.shear_deg),
+            scale=1 + within("zoom", augment.zoom),
+        )
+    for kind in ("brightness", "contrast", "saturation"):
+        if largest := getattr(augment, kind):
+            draws[kind] = 1 + within(kind, largest)
+    if augment.erase:
+        random = stream("erase")
+        area = random.uniform(0.02, 0.33, count) * (random.random(count) < augment.erase)
+        draws["erase"] = _boxes(size, area, np.exp(random.uniform(-1.2, 1.2, count)), random)
+    if augment.mixup or augment.cutmix:
+        draws |= _mixes(augment, count, size, stream("mix"))
+    return {kind: values.astype(np.float32) if values.dtype == float else values for kind, values in draws.items()}
+
+
+def warps(
+    size: tuple[int, int],
+    *,
+    flip: np.ndarray,
+    vflip: np.ndarray,
+    shift_x: np.ndarray,
+    shift_y: np.ndarray,
+    rotate_deg: np.ndarray,
+    shear_deg: np.ndarray,
+    scale: np.ndarray,
+) -> np.ndarray:
+    """For `affine_grid`: the inverse of flipping, then shearing, rotating and scaling about the centre, then shifting."""
+    cos, sin, tan = np.cos(np.radians(rotate_deg)), np.sin(np.radians(rotate_deg)), np.tan(np.radians(shear_deg))
+    inverse = np.array([[cos - sin * tan, cos * tan + sin], [-sin, cos]]) / scale
+    inverse *= np.where([flip, vflip], -1, 1)[:, None]
+    half = np.array([size[1], size[0]])[:, None] / 2
+    offset = -(inverse * [shift_x, shift_y]).sum(1, keepdims=True)
+    return np.ascontiguousarray((np.concatenate([inverse * half, offset], 1) / half[:, None]).transpose(2, 0, 1))
+
+
+def _boxes(size: tuple[int, int], area: np.ndarray, aspect: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Top, left, bottom and right of boxes that lie within the image."""
+    sides = np.rint(np.sqrt([area * aspect, area / aspect]).T.clip(max=1) * size)
+    corner = np.floor(random.random(sides.shape) * (size - sides + 1))
+    return np.concatenate([corner, corner + sides], 1)
+
+
+def _mixes(augment: Augment, count: int, size: tuple[int, int], random: np.random.Generator) -> Draws:
+    """Each image mixes with the one before it in its batch. `own` is the share that is still itself."""
+    pastes = random.random(count) < (0.5 if augment.mixup and augment.cutmix else bool(augment.cutmix))
+    alpha = np.where(pastes, augment.cutmix, augment.mixup)
+    share = random.beta(alpha, alpha)
+    draws = {"own": share}
+    if augment.mixup:
+        draws["mixup"] = np.where(pastes, 1.0, share)
+    if augment.cutmix:
+        boxes = draws["cutmix"] = _boxes(size, (1 - share) * pastes, np.ones(count), random)
+        draws["own"] = np.where(pastes, 1 - (boxes[:, 2:] - boxes[:, :2]).prod(1) / np.prod(size), share)
+    return draws
+
+
+def apply(images: Tensor, draws: dict[str, Tensor]) -> Tensor:
+    """Augment (image, channel, height, width) values from 0 to 1."""
+
+    def each(kind: str) -> Tensor:
+        return draws[kind].view(-1, 1, 1, 1)
+
+    for kind, axis in (("flip", 3), ("vflip", 2)):
+        if kind in draws:
+            images = torch.where(each(kind), images.flip(axis), images)
+    if "warp" in draws:
+        grid = F.affine_grid(draws["warp"], list(images.shape), align_corners=False)
+        images = F.grid_sample(images, grid, align_corners=False)
+    if "brightness" in draws:
+        images = (images * each("brightness")).clamp_(max=1)
+    if "contrast" in draws:
+        images = _grey(images).mean((1, 2, 3), keepdim=True).lerp(images, each("contrast")).clamp_(0, 1)
+    if "saturation" in draws:
+        images = _grey(images).lerp(images, each("saturation")).clamp_(0, 1)
+    if "erase" in draws:
+        images = images.masked_fill(_inside(draws["erase"], images), 0)
+    if "own" in draws:
+        others = images.roll(1, 0)
+        if "mixup" in draws:
+            images = others.lerp(images, each("mixup"))
+        if "cutmix" in draws:
+            images = torch.where(_inside(draws["cutmix"], images), others, images)
+    return images
+
+
+def _grey(images: Tensor) -> Tensor:
+    if images.shape[1] == 1:
+        return images
+    red, green, blue = images.split(1, 1)
+    return 0.2989 * red + 0.587 * green + 0.114 * blue
+
+
+def _inside(boxes: Tensor, images: Tensor) -> Tensor:
+    top, left, bottom, right = boxes.view(-1, 4, 1, 1).split(1, 1)
+    rows = torch.arange(images.shape[2], device=images.device)[:, None]
+    columns = torch.arange(images.shape[3], device=images.device)
+    return ((top <= rows) & (rows < bottom)) & ((left <= columns) & (columns < right))

@@ -1,0 +1,50 @@
+"""Which device trains, and in what precision."""
+
+import torch
+
+from spotsweep.errors import BadInput
+
+
+def devices(wanted: str) -> list[str]:
+    """Every device of the wanted kind."""
+    found = {
+        "cuda": [f"cuda:{index}" for index in range(torch.cuda.device_count())],
+        "mps": ["mps"] if torch.backends.mps.is_available() else [],
+        "cpu": ["cpu"],
+    }
+    if wanted == "auto":
+        return next(filter(None, found.values()))
+    if not found[wanted]:
+        raise BadInput(f"train.device: this machine has no usable {wanted} device. Check its driver, or use cpu.")
+    return found[wanted]
+
+
+def claim_device(name: str, threads: int) -> torch.device:
+    """Set this process up to train on a device. Raises if it cannot compute."""
+    device = torch.device(name)
+    torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)  # A decayed moment would otherwise slow each step severalfold.
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = False  # Scores are measured in the float32 that the served model uses.
+    torch.ones(1, device=device).add(1).item()
+    return device
+
+
+def half_precision(device: torch.device, convolutional: bool) -> torch.dtype | None:
+    """The 16-bit type that speeds this kind of network up on this device, if there is one."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if device.type == "cpu" and convolutional and torch.cpu.get_capabilities().get("avx512_bf16"):
+        return torch.bfloat16
+    return None
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """Seed what dropout and noise draw from. Cheap enough for every step, which `torch.manual_seed` is not."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)

@@ -1,0 +1,63 @@
+"""A frozen backbone's features, computed once for all the trials and workers on a machine."""
+
+import fcntl
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save
+from torch import Tensor, nn
+
+from spotsweep.hashing import digest
+from spotsweep.spec.recipe import Augment
+from spotsweep.training.images import Images, cut, to_float
+from spotsweep.training.network import Network
+
+MAX_VALUES = 2**28  # A gibibyte.
+
+
+def can_reuse_features(network: Network, images: Images) -> bool:
+    """Whether the backbone sees each image in at most four ways, and a dense layer alone follows it."""
+    augment, regularize = network.recipe.augment, network.recipe.regularize
+    only_flips = augment == Augment(flip=augment.flip, vflip=augment.vflip)
+    if not (network.frozen and only_flips) or regularize.input_dropout or regularize.input_noise:
+        return False
+    classifier = network.classifier()
+    return isinstance(classifier, nn.Linear) and 4 * len(images) * classifier.in_features <= MAX_VALUES
+
+
+class Features:
+    """Stands in for `Images` when only the classifier is run."""
+
+    def __init__(self, network: Network, images: Images, flips: Augment, folder: Path) -> None:
+        views = [(), (3,), (2,), (2, 3)][: 4 if flips.vflip else 2 if flips.flip else 1]
+        model = network.recipe.model
+        folder = folder / digest(model.name, model.args, images.device.type, torch.get_num_threads())
+        folder.mkdir(parents=True, exist_ok=True)
+        chunks = cut(len(images), network.shape.chunk)
+        jobs = {folder / f"{view}-{chunk.start}": (view, chunk) for view in views for chunk in chunks}
+        # First the chunks that no other worker is busy with, then the rest.
+        for mode in (fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_EX):
+            for path, (view, chunk) in jobs.items():
+                with path.with_suffix(".lock").open("w") as lock, suppress(BlockingIOError):
+                    fcntl.flock(lock, mode)
+                    if not path.exists():
+                        path.with_suffix(".new").write_bytes(save({"": _extract(network, images, view, chunk)}))
+                        path.with_suffix(".new").replace(path)
+        self._count, self._table = len(images), torch.cat([load_file(path)[""] for path in jobs]).to(images.device)
+
+    def batches(self, rows: np.ndarray, cuts: Sequence[slice], view: np.ndarray | int = 0) -> Iterator[Tensor]:
+        """`view` is 1 for a flipped image, plus 2 for one that is upside down."""
+        indices = torch.from_numpy(view * self._count + rows).to(self._table.device)
+        return (self._table.index_select(0, indices[part]) for part in cuts)
+
+
+@torch.no_grad()
+def _extract(network: Network, images: Images, view: tuple[int, ...], chunk: slice) -> Tensor:
+    seen: list[Tensor] = []
+    with network.classifier().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        (pixels,) = images.batches(np.arange(chunk.start, chunk.stop), [slice(None)])
+        network.eval()(to_float(pixels).flip(view))
+    return seen[0].cpu().contiguous()

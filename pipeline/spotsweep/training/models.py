@@ -1,0 +1,103 @@
+"""The built-in models. Their layers are named, so that a penalty can pick them out."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from spotsweep.spec.recipe import SHAPES, Model
+from spotsweep.spec.shape import Shape
+
+Activation = Callable[[], nn.Module]
+Layers = dict[str, nn.Module]
+
+ACTIVATIONS: dict[str, Activation] = {
+    "relu": lambda: nn.ReLU(inplace=True),
+    "leaky_relu": nn.LeakyReLU,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "elu": nn.ELU,
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+}
+DENSE_UNITS = 128
+
+
+def built_in(model: Model, shape: Shape) -> nn.Module:
+    depth, width = SHAPES[model.name]
+    layers = {"mlp": _mlp, "cnn": _cnn, "resnet9": _resnet9}[model.name]
+    activation = ACTIVATIONS[model.activation or "relu"]
+    return nn.Sequential(OrderedDict(layers(shape, model.depth or depth, model.width or width, activation)))
+
+
+def _mlp(shape: Shape, depth: int, width: int, activation: Activation) -> Layers:
+    layers: Layers = {"flatten": nn.Flatten()}
+    inputs = shape.channels * shape.size[0] * shape.size[1]
+    for index in range(depth):
+        units = max(width >> index, min(width, 64))
+        layers[f"dense{index + 1}"] = nn.Sequential(nn.Linear(inputs, units), activation())
+        inputs = units
+    return layers | {"head": nn.Linear(inputs, shape.classes)}
+
+
+def _cnn(shape: Shape, depth: int, width: int, activation: Activation) -> Layers:
+    layers: Layers = {}
+    inputs, size = shape.channels, shape.size
+    for index in range(depth):
+        channels = width * 2 ** min(index, 3)
+        pool, size = _halve(size)
+        layers[f"stage{index + 1}"] = nn.Sequential(
+            *_convolution(inputs, channels, activation, pool), *_convolution(channels, channels, activation)
+        )
+        inputs = channels
+    window = (-(-size[0] // 8), -(-size[1] // 8))  # At most 8 x 8 cells reach the dense layer.
+    if window != (1, 1):
+        layers["pool"] = nn.AvgPool2d(window)
+    cells = (size[0] // window[0]) * (size[1] // window[1])
+    return layers | {
+        "flatten": nn.Flatten(),
+        "dense": nn.Sequential(
+            nn.Linear(inputs * cells, DENSE_UNITS, bias=False), nn.LayerNorm(DENSE_UNITS), activation()
+        ),
+        "head": nn.Linear(DENSE_UNITS, shape.classes),
+    }
+
+
+def _resnet9(shape: Shape, depth: int, width: int, activation: Activation) -> Layers:
+    layers: Layers = {"stem": nn.Sequential(*_convolution(shape.channels, width, activation))}
+    size = shape.size
+    for index, blocks in enumerate([depth, 0, depth]):
+        channels = width * 2 ** (index + 1)
+        pool, size = _halve(size)
+        layers[f"stage{index + 1}"] = nn.Sequential(
+            *_convolution(channels // 2, channels, activation, pool),
+            *(Residual(channels, activation) for _ in range(blocks)),
+        )
+    return layers | {
+        "pool": nn.AdaptiveAvgPool2d(1),
+        "flatten": nn.Flatten(),
+        "head": nn.Linear(8 * width, shape.classes),
+    }
+
+
+class Residual(nn.Module):
+    def __init__(self, channels: int, activation: Activation) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(
+            *(layer for _ in range(2) for layer in _convolution(channels, channels, activation))
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features + self.branch(features)
+
+
+def _halve(size: tuple[int, int]) -> tuple[bool, tuple[int, int]]:
+    return (True, (size[0] // 2, size[1] // 2)) if min(size) >= 4 else (False, size)
+
+
+def _convolution(inputs: int, outputs: int, activation: Activation, pool: bool = False) -> list[nn.Module]:
+    """Pooling comes first, so that batch norm and the activation see a quarter of the values."""
+    convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+    if inputs > 3:
+        nn.init.dirac_(convolution.weight.data[:inputs])  # Starting as the identity trains faster.
+    return [convolution, *[nn.MaxPool2d(2)] * pool, nn.BatchNorm2d(outputs), activation()]

@@ -1,0 +1,132 @@
+"""Any model, with the normalisation and the noise that surround it."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from spotsweep.errors import BadInput
+from spotsweep.spec.recipe import SHAPES, Recipe
+from spotsweep.spec.shape import Shape
+from spotsweep.training.models import built_in
+from spotsweep.training.outside import timm_model, user_function
+
+WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.MultiheadAttention, nn.RNNBase)
+
+
+class Network(nn.Module):
+    """Takes (image, channel, height, width) values from 0 to 1, and gives one logit for each class."""
+
+    scale: Tensor
+    offset: Tensor
+
+    def __init__(self, recipe: Recipe, shape: Shape, files: Path) -> None:
+        super().__init__()
+        self.recipe, self.shape, self.frozen = recipe, shape, recipe.model.freeze == "backbone"
+        self.body = _body(recipe, shape, files)
+        mean, std = shape.mean, shape.std
+        if recipe.model.timm_name:  # These take three channels, to which grey images are broadcast.
+            own: Any = self.body.pretrained_cfg
+            copies = 3 // shape.channels
+            mean, std = (own["mean"], own["std"]) if recipe.model.is_pretrained else ([*mean] * copies, [*std] * copies)
+        self.register_buffer("scale", 1 / torch.tensor(std).view(1, -1, 1, 1), persistent=False)
+        self.register_buffer("offset", -torch.tensor(mean).view(1, -1, 1, 1) * self.scale, persistent=False)
+        self._choose_layout()
+        if self.frozen:
+            self.body.requires_grad_(False)
+            self.classifier().requires_grad_(True)
+        if recipe.regularize.dropout or recipe.regularize.hidden_noise:
+            for layer in self._dense_layers():
+                layer.register_forward_pre_hook(self._disturb_hidden)
+
+    def forward(self, images: Tensor) -> Tensor:
+        inputs = torch.addcmul(self.offset, images, self.scale).contiguous(memory_format=self.layout)
+        regularize = self.recipe.regularize
+        return self.body(self._disturb(inputs, regularize.input_dropout, regularize.input_noise))
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.body.train(mode and not self.frozen)  # A frozen backbone's batch norm keeps its statistics.
+        return self
+
+    def classifier(self) -> nn.Module:
+        """The last layer of a timm model."""
+        body: Any = self.body
+        found = body.get_classifier()
+        return nn.ModuleList(found) if isinstance(found, tuple) else found
+
+    def weights(self) -> dict[str, nn.Parameter]:
+        """The trained matrices and kernels, without biases, norm layers and embeddings of position."""
+        return {
+            name: parameter
+            for name, parameter in self.body.named_parameters()
+            if parameter.requires_grad and parameter.ndim > 1 and not self._is_exempt(name)
+        }
+
+    def trained(self) -> nn.Module:
+        """The part that training changes."""
+        return self.classifier() if self.frozen else self.body
+
+    def _is_exempt(self, name: str) -> bool:
+        owner, _, leaf = name.rpartition(".")
+        is_norm = "Norm" in type(self.body.get_submodule(owner)).__name__
+        return is_norm or any(word in leaf for word in ("bias", "pos_embed", "token"))
+
+    @torch.no_grad()
+    def _choose_layout(self) -> None:
+        """Channels-last is faster, but a model that calls `view` cannot take it."""
+        self.eval()
+        probe = torch.zeros(2, self.shape.channels, *self.shape.size)
+        self.layout = torch.contiguous_format
+        logits = self(probe)
+        if getattr(logits, "shape", None) != (2, self.shape.classes):
+            gave = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise BadInput(
+                f"model.name: for 2 images it must give logits of shape (2, {self.shape.classes}), not {gave}."
+            )
+        if any(isinstance(layer, nn.Conv2d) for layer in self.body.modules()):
+            try:
+                self._set_layout(torch.channels_last)
+                self(probe)
+            except RuntimeError:
+                self._set_layout(torch.contiguous_format)
+
+    def _set_layout(self, layout: torch.memory_format) -> None:
+        self.layout = layout
+        self.body.to(memory_format=layout)  # type: ignore[call-overload]
+
+    def _dense_layers(self) -> list[nn.Module]:
+        if self.recipe.model.timm_name:
+            return [layer for layer in self.classifier().modules() if isinstance(layer, WEIGHTED)]
+        weighted = [layer for layer in self.body.modules() if isinstance(layer, WEIGHTED)]
+        if dense := [layer for layer in weighted[1:] if isinstance(layer, nn.Linear)]:
+            return list(dense)
+        key = "dropout" if self.recipe.regularize.dropout else "hidden_noise"
+        raise BadInput(f"regularize.{key}: acts before each nn.Linear but the first layer, and this model has none.")
+
+    def _disturb_hidden(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        return self._disturb(inputs[0], self.recipe.regularize.dropout, self.recipe.regularize.hidden_noise)
+
+    def _disturb(self, values: Tensor, dropout: float, noise: float) -> Tensor:
+        if self.training and noise:
+            values = values + noise * torch.randn_like(values)
+        if self.training and dropout:
+            if self.recipe.regularize.dropout_kind == "gaussian":
+                return values * (1 + (dropout / (1 - dropout)) ** 0.5 * torch.randn_like(values))
+            return F.dropout(values, dropout)
+        return values
+
+
+def _body(recipe: Recipe, shape: Shape, files: Path) -> nn.Module:
+    model = recipe.model
+    if model.name in SHAPES:
+        return built_in(model, shape)
+    if model.timm_name:
+        return timm_model(model, shape, files)
+    size = shape.size[0] if shape.size[0] == shape.size[1] else shape.size
+    body = user_function(model.name, files)(shape.channels, size, shape.classes, **model.args)
+    if not isinstance(body, nn.Module):
+        raise BadInput(f"model.name: {model.name} must return a torch.nn.Module, not {type(body).__name__}.")
+    return body

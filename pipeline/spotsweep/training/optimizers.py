@@ -1,0 +1,75 @@
+"""Building a recipe's optimizer, and its learning rate over time."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from torch import optim
+
+from spotsweep.errors import BadInput
+from spotsweep.spec import recipe
+from spotsweep.training.extra_optimizers import FullMatrix, Muon
+from spotsweep.training.network import Network
+from spotsweep.training.outside import user_function
+
+NEW_CLASSIFIER_BOOST = 10  # It starts from nothing, while a pretrained backbone needs only nudging.
+MUON_OTHERS_SHARE = 0.2  # The rate of the AdamW that trains what is not a matrix.
+
+
+def build_optimizers(network: Network, files: Path, fused: bool) -> list[optim.Optimizer]:
+    settings, lr = network.recipe.optimizer, network.recipe.lr
+    name, parameters = settings.name, [p for p in network.parameters() if p.requires_grad]
+    if name not in recipe.LEARNING_RATES:
+        return [user_function(name, files)(parameters, lr, **settings.args)]
+    decay = settings.weight_decay if settings.weight_decay is not None else 0.01 * (name == "adamw")
+    weights = set(network.weights().values())
+    boosted = set(network.classifier().parameters()) if network.recipe.model.is_pretrained else set()
+
+    def groups(are_weights: bool, lr: float) -> list[dict[str, Any]]:
+        members = [p for p in parameters if (p in weights) == are_weights]
+        rates = [
+            (lr, [p for p in members if p not in boosted]),
+            (lr * NEW_CLASSIFIER_BOOST, [p for p in members if p in boosted]),
+        ]
+        return [{"params": part, "lr": rate, "weight_decay": decay * are_weights} for rate, part in rates if part]
+
+    if name == "muon":
+        others = groups(False, lr * MUON_OTHERS_SHARE)
+        muon = Muon(groups(True, lr), lr, settings.momentum or 0.95, decay)
+        return [muon, optim.AdamW(others, fused=fused)] if others else [muon]
+    if settings.full_matrix and (count := sum(p.numel() for p in parameters)) > FullMatrix.MAX_PARAMETERS:
+        raise BadInput(
+            f"optimizer.full_matrix: the model trains {count:,} parameters, and the limit is "
+            f"{FullMatrix.MAX_PARAMETERS:,}. Use a smaller model, or remove it."
+        )
+    return [_optimizer(settings, groups(True, lr) + groups(False, lr), lr, fused)]
+
+
+def _optimizer(settings: recipe.Optimizer, groups: list[dict[str, Any]], lr: float, fused: bool) -> optim.Optimizer:
+    name, momentum = settings.name, settings.momentum or 0.9
+    beta2 = settings.beta2 if settings.beta2 is not None else 0.99 if name == "rmsprop" else 0.999
+    if settings.full_matrix:
+        return FullMatrix(groups, lr, beta2 if name == "rmsprop" else None)
+    if name in ("adam", "adamw"):
+        return optim.Adam(groups, betas=(momentum, beta2), decoupled_weight_decay=name == "adamw", fused=fused)
+    if name == "adagrad":
+        return optim.Adagrad(groups, foreach=True)
+    if name == "rmsprop":
+        return optim.RMSprop(groups, alpha=beta2, foreach=True)
+    return optim.SGD(groups, momentum=0 if name == "sgd" else momentum, nesterov=name == "nesterov", fused=fused)
+
+
+def lr_factor(settings: recipe.Optimizer, step: int, steps: int) -> float:
+    """The share of the peak rate at a step, counted from 0."""
+    rising = int(settings.warmup * steps)
+    if step < rising:
+        return (step + 1) / (rising + 1)
+    gone = (step - rising) / (steps - rising)
+    match settings.schedule:
+        case "linear":
+            return 1 - gone
+        case "cosine":
+            return (1 + math.cos(math.pi * gone)) / 2
+        case "step":
+            return 0.1 ** ((step >= steps / 2) + (step >= steps * 3 / 4))
+    return 1.0

@@ -1,0 +1,14 @@
+# The worker. Only the last layer holds our code, so a change to it pushes a few hundred kilobytes.
+ARG BASE_IMAGE=python:3.11-slim-bookworm
+FROM ${BASE_IMAGE}
+
+COPY constraints.txt /tmp/constraints.txt
+RUN python3 -m pip install --no-cache-dir --constraint /tmp/constraints.txt \
+        boto3 numpy onnx onnxruntime optuna "psycopg[binary]" pydantic safetensors scipy timm torch \
+    && useradd --uid 1000 --create-home worker
+
+ENV PYTHONPATH=/app PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1 ORT_DISABLE_TELEMETRY=1
+USER 1000
+WORKDIR /home/worker
+ENTRYPOINT ["python3", "-m", "spotsweep_worker"]
+COPY app /app

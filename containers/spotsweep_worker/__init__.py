@@ -1,0 +1,1 @@
+"""What runs on an instance, and the image and boot script that put it there."""

@@ -1,0 +1,75 @@
+"""The container's entry point: work on a sweep in S3, then say in its ledger how that ended."""
+
+import argparse
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from spotsweep.errors import explain
+from spotsweep.search.job import Job, every
+from spotsweep.sweep import Sweep
+from spotsweep_aws.account import Aws
+from spotsweep_aws.ledger import Exit, Launch, Ledger, Reason
+from spotsweep_aws.s3 import S3Store
+from spotsweep_aws.secrets import get_secret
+from spotsweep_worker.notice import Notice, metadata_url
+
+GRACE_SECONDS = 90  # Of the two minutes that a notice gives.
+NOTICE_POLL_SECONDS = 0.5
+CANCEL_POLL_SECONDS = 10
+
+
+def main() -> None:
+    stops: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: stops.append(number))  # As process 1 we would ignore it.
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("launch", type=int)
+    parser.add_argument("disk", type=Path)
+    parser.add_argument("--gpu", action="store_true", help="fail rather than train on the CPU")
+    arguments = parser.parse_args()
+
+    store, has_notice = S3Store(arguments.folder), every(NOTICE_POLL_SECONDS, Notice(metadata_url()).is_given)
+    ledger, message = Ledger(store), ""
+    ledger.record(arguments.launch, "booted", time.time())
+    try:
+        launch = ledger.launches()[arguments.launch]
+        reason = _work(store, launch, arguments.disk, arguments.gpu, lambda: bool(stops) or has_notice())
+    except Exception as error:
+        traceback.print_exc()
+        reason, message = "failed", explain(error)
+    if reason == "stopped" and has_notice():
+        reason = "reclaimed"
+    print(f"The worker has ended: {reason}. {message}", flush=True)
+    ledger.record(arguments.launch, "exit", Exit(at=time.time(), reason=reason, message=message))
+    sys.stderr.flush()
+    os._exit(reason == "failed")  # Tearing torch down takes most of a second.
+
+
+def _work(store: S3Store, launch: Launch, disk: Path, needs_gpu: bool, is_told_to_stop: Callable[[], bool]) -> Reason:
+    from spotsweep.search.machine import run_machine
+
+    sweep = Sweep(store)
+    config = sweep.spec.config
+    S3Store(f"s3://{store.bucket}/data/{sweep.header.data.hash}").download(disk / "data")
+    job = Job(
+        open_store=partial(S3Store, store.url),
+        machine=launch.machine,
+        data=disk / "data",
+        disk=disk,
+        grace_seconds=GRACE_SECONDS,
+        wrap_up_at=launch.order.wrap_up_at,
+        needs_gpu=needs_gpu,
+        storage_url=get_secret(Aws.connect(), config.cloud.stack, sweep.header.id) if config.search.storage else None,
+    )
+    is_cancelled = every(CANCEL_POLL_SECONDS, lambda: store.get("cancel") is not None)
+    return run_machine(job, lambda: is_told_to_stop() or is_cancelled())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,21 @@
+"""The boot script, filled in for one launch."""
+
+import shlex
+from pathlib import Path
+
+from spotsweep_aws.ledger import fact_key, machine_name
+
+
+def user_data(folder: str, image: str, region: str, launch: int, deadline: float, gpu: bool) -> str:
+    values = {
+        "AWS_DEFAULT_REGION": region,
+        "DEADLINE": int(deadline),
+        "IMAGE": image,
+        "FOLDER": folder,
+        "LAUNCH": launch,
+        "VOLUME_URL": f"{folder}/{fact_key(launch, 'volume')}",
+        "LOG_URL": f"{folder}/logs/{machine_name(launch)}.log",
+        "GPU": str(gpu).lower(),
+    }
+    shebang, _, script = Path(__file__).with_name("boot.sh").read_text().partition("\n")
+    return "\n".join([shebang, *(f"export {name}={shlex.quote(str(value))}" for name, value in values.items()), script])

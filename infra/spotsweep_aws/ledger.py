@@ -1,0 +1,113 @@
+"""A sweep's launches, kept in its folder. Each fact is written once, so any controller can pick up after any other."""
+
+import json
+import threading
+import uuid
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, Protocol
+
+from pydantic import BaseModel, Field
+
+from spotsweep_aws.offers import Offer
+
+Reason = Literal["refused", "drained", "deadline", "reclaimed", "stopped", "lost", "crashed", "failed"]
+
+
+class Folder(Protocol):
+    def get(self, key: str) -> bytes | None: ...
+
+    def create(self, key: str, data: bytes) -> bool: ...
+
+    def list(self, folder: str, after: str = "") -> dict[str, str]: ...
+
+
+class Order(BaseModel):
+    """Written before EC2 is asked. It reserves the launch's worst case, and holds the request for replay."""
+
+    writer: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    slot: int
+    offer: Offer
+    image: str
+    at: float
+    wrap_up_at: float
+    deadline: float
+    stopped_by: float  # The latest that the instance can bill.
+    volume_gone_by: float
+    volume_gib: int
+    extras: float  # Dollars an hour for the root volume and the address.
+    volume_price: float  # Dollars an hour.
+    tags: dict[str, str]
+    request: dict[str, Any]
+
+
+class Volume(BaseModel):
+    id: str
+    new: bool  # No worker has started on it, so it may be formatted if it is blank.
+
+
+class Exit(BaseModel):
+    """The worker's own account."""
+
+    at: float
+    reason: Reason
+    message: str = ""
+
+
+class End(Exit):
+    """The instance is known to be gone."""
+
+    price: float = 0
+
+
+class Launch(BaseModel):
+    number: int
+    order: Order
+    instance: str | None = None
+    volume: Volume | None = None
+    attached: float | None = None
+    booted: float | None = None
+    stopped: Exit | None = None  # When, and why, a controller terminated it.
+    exit: Exit | None = None
+    end: End | None = None
+    released: float | None = None  # When its volume was deleted, or passed to a later launch.
+
+    @property
+    def machine(self) -> str:
+        return machine_name(self.number)
+
+
+def machine_name(number: int) -> str:
+    return f"launch-{number:04}"
+
+
+def fact_key(number: int, fact: str) -> str:
+    return f"launches/{number:04}/{fact}.json"
+
+
+class Ledger:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._facts: dict[str, Any] = {}
+        self._lock = threading.Lock()
+
+    def launches(self) -> list[Launch]:
+        with self._lock, ThreadPoolExecutor(16) as threads:
+            unread = [key for key in self.folder.list("launches") if key not in self._facts]
+            self._facts |= zip(
+                unread, threads.map(lambda key: json.loads(self.folder.get(key) or b""), unread), strict=True
+            )
+            facts: dict[int, dict[str, Any]] = defaultdict(dict)
+            for key, value in self._facts.items():
+                _, number, fact = key.removesuffix(".json").split("/")
+                facts[int(number)][fact] = value
+        return [Launch(number=number, **facts[number]) for number in sorted(facts)]
+
+    def slots_in_use(self) -> set[int]:
+        """Those that may still have an instance or a volume."""
+        return {each.order.slot for each in self.launches() if not each.end or (each.instance and not each.released)}
+
+    def record(self, number: int, fact: str, value: BaseModel | str | float) -> bool:
+        """False when another controller has recorded it first."""
+        data = value.model_dump_json() if isinstance(value, BaseModel) else json.dumps(value)
+        return self.folder.create(fact_key(number, fact), data.encode())

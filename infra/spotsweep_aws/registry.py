@@ -1,0 +1,45 @@
+"""The stack's ECR repository."""
+
+import base64
+from collections.abc import Callable
+
+from spotsweep_aws.account import Aws
+from spotsweep_aws.errors import BadSetup, ignoring
+from spotsweep_aws.stack import Stack
+
+# Builds the worker's image for an architecture, and pushes it under a name with a user name and a password.
+Publish = Callable[[str, str, dict[str, str]], None]
+
+
+def find_image(aws: Aws, stack: Stack, version: str) -> str | None:
+    """The address, by digest, of a tag or a digest."""
+    repository, key = stack.outputs["Repository"], "imageDigest" if version.startswith("sha256:") else "imageTag"
+    with ignoring("ImageNotFoundException"):
+        reply = aws.client("ecr").describe_images(
+            repositoryName=repository.partition("/")[2], imageIds=[{key: version}]
+        )
+        return f"{repository}@{reply['imageDetails'][0]['imageDigest']}"
+    return None
+
+
+def given_image(aws: Aws, stack: Stack, name: str) -> str:
+    """`cloud.image`, which is a tag or a digest, with or without the repository before it."""
+    if found := find_image(aws, stack, name.removeprefix(stack.outputs["Repository"]).lstrip(":@")):
+        return found
+    raise BadSetup(f"cloud.image: {name} is not in {stack.outputs['Repository']}. `spotsweep push` puts one there.")
+
+
+def ensure_image(aws: Aws, stack: Stack, tag: str, architecture: str, publish: Publish) -> str:
+    if found := find_image(aws, stack, tag):
+        return found
+
+    def login() -> dict[str, str]:
+        token = aws.client("ecr").get_authorization_token()["authorizationData"][0]["authorizationToken"]
+        return dict(zip(("username", "password"), base64.b64decode(token).decode().split(":", 1), strict=False))
+
+    try:
+        publish(architecture, f"{stack.outputs['Repository']}:{tag}", login())
+    except Exception:
+        if not find_image(aws, stack, tag):  # Otherwise another controller pushed the same contents first.
+            raise
+    return given_image(aws, stack, tag)

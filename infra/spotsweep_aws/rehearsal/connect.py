@@ -1,0 +1,73 @@
+"""Clients that reach the rehearsal and nothing else."""
+
+import fcntl
+import json
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import boto3
+import botocore.session
+
+from spotsweep_aws.account import Aws, Timing
+from spotsweep_aws.errors import BadSetup
+from spotsweep_aws.registry import Publish
+from spotsweep_aws.rehearsal.strict import Strict
+from spotsweep_aws.stack import deploy, find_stack
+
+REGION = "us-east-1"
+TIMING = Timing(poll=0.4, visible=5, shortest_launch=5, boot=300, shutdown=4, volume_linger=600, capacity=30, outage=20)
+
+
+def dummy_session() -> boto3.Session:
+    """It reads neither the user's credentials nor their profile."""
+    nothing: Any = {"profile": None, "config_file": os.devnull, "credentials_file": os.devnull}
+    core = botocore.session.Session({name: (None, None, value, None) for name, value in nothing.items()})
+    return boto3.Session("rehearsal", "rehearsal", region_name=REGION, botocore_session=core)
+
+
+def connect(endpoint: str, reclaims: int = 0) -> Aws:
+    session = dummy_session()
+    Strict(TIMING, reclaims=reclaims).install(session)
+    return Aws(session, TIMING, endpoint)
+
+
+def ensure_stack(aws: Aws, name: str, folder: Path) -> None:
+    with (folder / "deploy.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            find_stack(aws, name)
+        except BadSetup:
+            deploy(aws, name, {}, {})
+
+
+def instance_environment(endpoint: str, instance: str) -> dict[str, str]:
+    """For a process that plays an instance. Its access key tells the server which one."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": instance,
+        "AWS_SECRET_ACCESS_KEY": "rehearsal",
+        "AWS_DEFAULT_REGION": REGION,
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "SPOTSWEEP_METADATA_URL": f"{endpoint}/rehearsal/{instance}",
+        "no_proxy": "127.0.0.1",
+    }
+
+
+def publisher(aws: Aws) -> Publish:
+    """moto has no registry, and a rehearsal needs no container engine: only a manifest is stored."""
+    return partial(_put_manifest, aws)
+
+
+def _put_manifest(aws: Aws, architecture: str, name: str, login: dict[str, str]) -> None:
+    repository, _, tag = name.partition("/")[2].partition(":")
+    manifest = {
+        "schemaVersion": 2,
+        "mediaType": "application/vnd.oci.image.manifest.v1+json",
+        "layers": [{"digest": tag, "size": 0}],
+        "config": {"size": 0},
+    }
+    aws.client("ecr").put_image(repositoryName=repository, imageTag=tag, imageManifest=json.dumps(manifest))

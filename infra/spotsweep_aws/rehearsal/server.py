@@ -1,0 +1,96 @@
+"""The rehearsal's server: moto, its buckets on disk, each instance's metadata, and the world that runs them."""
+
+import logging
+import os
+import re
+import shutil
+import threading
+import traceback
+from pathlib import Path
+from typing import Any
+
+from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
+from werkzeug import Request, Response
+from werkzeug.serving import make_server
+
+from spotsweep_aws.account import Aws
+from spotsweep_aws.rehearsal.bucket import Buckets
+from spotsweep_aws.rehearsal.connect import TIMING, dummy_session
+from spotsweep_aws.rehearsal.instance import Instance
+from spotsweep_aws.rehearsal.world import World
+
+IDLE_TICK_SECONDS = 2
+
+
+class Rehearsal:
+    def __init__(self, folder: Path, endpoint: str, worker_command: list[str]) -> None:
+        self._volumes, self._endpoint, self._command = folder / "volumes", endpoint, worker_command
+        shutil.rmtree(self._volumes, ignore_errors=True)
+        self._moto, self._buckets = DomainDispatcherApplication(create_backend_app), Buckets(folder / "buckets")
+        self._aws = Aws(dummy_session(), TIMING, endpoint)
+        self._world = World(self._aws, self._boot)
+        self._instances: dict[str, Instance] = {}
+        self._changed = threading.Event()
+        self._one_at_a_time = threading.Lock()  # moto's conditional writes are not atomic.
+
+    def _boot(self, name: str, tags: dict[str, str], volume: str) -> Instance:
+        self._instances[name] = Instance(self._aws, self._endpoint, self._command, name, tags, self._volumes / volume)
+        return self._instances[name]
+
+    def __call__(self, environ: Any, start_response: Any) -> Any:
+        request = Request(environ, shallow=True)
+        if match := re.match(r"/rehearsal/([\w-]+)/(.*)", request.path):
+            return self._metadata(request, self._instances.get(match[1]), match[2])(environ, start_response)
+        caller, service = re.findall(
+            r"Credential=([^/]*)/[^/]*/[^/]*/([^/]*)|$", request.headers.get("Authorization", "")
+        )[0]
+        with self._one_at_a_time:
+            if service == "s3":
+                self._buckets.before(request)
+            response = Response.from_app(self._moto, environ, buffered=True)
+            if service == "s3":
+                self._buckets.after(request)
+        if caller in self._instances and request.method == "PUT" and "/trials/" in request.path:
+            self._instances[caller].began_a_trial()
+        if service == "ec2" and re.search(
+            rb"<(AttachVolume|TerminateInstances|DeleteVolume)Response", response.data[:200]
+        ):
+            self._changed.set()
+        return response(environ, start_response)
+
+    def _metadata(self, request: Request, instance: Instance | None, path: str) -> Response:
+        if path == "latest/api/token" and request.method == "PUT":
+            return Response("token")
+        if request.headers.get("X-aws-ec2-metadata-token") != "token":
+            return Response(status=401)
+        has_notice = instance and instance.has_notice and path == "latest/meta-data/spot/instance-action"
+        return Response('{"action": "terminate"}') if has_notice else Response(status=404)
+
+    def turn(self) -> None:
+        while True:
+            for _ in range(10 * IDLE_TICK_SECONDS):
+                if self._changed.wait(0.1) or any(self._instances[name].has_exited for name in self._world.machines):
+                    break
+            self._changed.clear()
+            try:
+                self._world.tick()
+                self._forget_deleted_volumes()
+            except Exception:
+                traceback.print_exc()
+
+    def _forget_deleted_volumes(self) -> None:
+        if folders := list(self._volumes.glob("vol-*")):
+            existing = set(self._aws.each("ec2", "describe_volumes", "Volumes[].VolumeId"))
+            for folder in folders:
+                if folder.name not in existing:
+                    shutil.rmtree(folder, ignore_errors=True)
+
+
+def serve(folder: Path, listener: int, worker_command: list[str]) -> None:
+    """Serve for ever on a socket that is already listening on loopback."""
+    os.environ["MOTO_EC2_LOAD_DEFAULT_AMIS"] = "false"
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = make_server("127.0.0.1", 0, lambda *call: rehearsal(*call), threaded=True, fd=listener)
+    rehearsal = Rehearsal(folder, f"http://127.0.0.1:{server.socket.getsockname()[1]}", worker_command)
+    threading.Thread(target=rehearsal.turn, daemon=True).start()
+    server.serve_forever()

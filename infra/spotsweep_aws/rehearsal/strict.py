@@ -1,0 +1,235 @@
+"""Makes moto refuse what AWS refuses, and answer what it leaves unanswered.
+
+It sits inside the controller's clients. What must outlive a controller is kept in moto, as `rehearsal:` tags.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any, NoReturn
+
+import boto3
+from botocore import xform_name
+from botocore.exceptions import ClientError
+
+from spotsweep_aws.account import Timing, as_tags, tagged, tags_of
+from spotsweep_aws.offers import LIST_PRICES
+
+Request = dict[str, Any]
+Moto = Callable[[str, Request], Any]  # Sends an operation past this layer.
+
+BUCKET_PREFIX = "spotsweep-rehearsal-"
+AMI = {
+    "ImageId": "ami-0123456789abcdef0",
+    "RootDeviceName": "/dev/xvda",
+    "BlockDeviceMappings": [{"DeviceName": "/dev/xvda", "Ebs": {"VolumeSize": 75}}],
+}
+
+
+def refuse(code: str, message: str = "", status: int = 400) -> NoReturn:
+    reply: Any = {"Error": {"Code": code, "Message": message or code}, "ResponseMetadata": {"HTTPStatusCode": status}}
+    raise ClientError(reply, "rehearsed")
+
+
+def fingerprint(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def list_price(instance_type: str) -> float:
+    return LIST_PRICES.get(instance_type, 0.2)
+
+
+def spot_price(instance_type: str, zone: str) -> float:
+    """Made up: some 40% of the list price."""
+    return round(list_price(instance_type) * (0.36 + 0.02 * (ord(zone[-1]) % 5)), 4)
+
+
+class Strict:
+    """`lag` is how long a change takes to show. The first `reclaims` instances are marked for the world to reclaim."""
+
+    def __init__(self, timing: Timing, *, lag: float = 0, reclaims: int = 0) -> None:
+        self._now, self._lag, self._reclaims = timing.now, lag, reclaims
+        self._changed: dict[tuple[str, str], float] = {}
+
+    def install(self, session: boto3.Session) -> None:
+        strict = self
+
+        class Intercepted:
+            def _make_api_call(self: Any, operation: str, request: Request) -> Any:
+                return strict.call(self.meta.service_model.service_name, operation, request, super()._make_api_call)  # type: ignore[misc]
+
+        session.events.register("creating-client-class", lambda base_classes, **_: base_classes.insert(0, Intercepted))
+
+    def call(self, service: str, operation: str, request: Request, moto: Moto) -> Any:
+        handler = getattr(self, f"{service.replace('-', '_')}_{xform_name(operation)}", None)
+        return handler(request, moto) if handler else moto(operation, request)
+
+    def refusal(self, market: str, instance_type: str, zone: str) -> str | None:
+        """The error code for a launch, if there is no room for it. Tests override this."""
+        return None
+
+    def _age(self, resource: str, state: str) -> float:
+        """How long ago we first saw a resource in a state."""
+        return self._now() - self._changed.setdefault((resource, state), self._now())
+
+    def _is_hidden(self, resource: Request) -> bool:
+        return self._now() - float(tags_of(resource).get("rehearsal:at", 0)) < self._lag
+
+    def _replayed(self, request: Request, earlier: list[Request]) -> Request | None:
+        if len(request["ClientToken"]) > 64:
+            refuse("InvalidParameterValue", "The client token is too long")
+        if earlier and tags_of(earlier[0])["rehearsal:request"] != fingerprint(request):
+            refuse("IdempotentParameterMismatch")
+        return earlier[0] if earlier else None
+
+    def _stamped(self, request: Request, token: str, **more: str) -> Request:
+        own = {"token": token, "request": fingerprint(request), "at": str(self._now()), **more}
+        first, *others = request["TagSpecifications"]
+        tags = first["Tags"] + as_tags({f"rehearsal:{key}": value for key, value in own.items()})
+        return request | {"TagSpecifications": [first | {"Tags": tags}, *others]}
+
+    def ec2_run_instances(self, request: Request, moto: Moto) -> Any:
+        if len(request["UserData"].encode()) > 16 * 1024:
+            refuse("InvalidUserData.Malformed")
+        if request["BlockDeviceMappings"][0]["Ebs"]["VolumeSize"] < 75:
+            refuse("InvalidBlockDeviceMapping", "The volume is smaller than its snapshot")
+        zone = moto("DescribeSubnets", {"SubnetIds": [request["NetworkInterfaces"][0]["SubnetId"]]})["Subnets"][0][
+            "AvailabilityZone"
+        ]
+        token = f"{request['ClientToken']} {zone}"
+        found = moto("DescribeInstances", {"Filters": tagged({"rehearsal:token": token})})["Reservations"]
+        if earlier := self._replayed(request, [each["Instances"][0] for each in found]):
+            return {"Instances": [earlier]}
+        market = "spot" if "InstanceMarketOptions" in request else "on-demand"
+        if code := self.refusal(market, request["InstanceType"], zone):
+            refuse(code, status=500 if code == "InsufficientInstanceCapacity" else 400)
+        doomed, self._reclaims = self._reclaims > 0, self._reclaims - 1
+        return moto("RunInstances", self._stamped(request, token, market=market, reclaim=str(doomed)))
+
+    def ec2_describe_instances(self, request: Request, moto: Moto) -> Any:
+        try:
+            reply = moto("DescribeInstances", request)
+        except ClientError as error:
+            if "InvalidInstanceID.NotFound" not in str(error):
+                raise
+            # It went down with an earlier rehearsal, and should not be billed for the time since.
+            gone = {"State": {"Name": "terminated"}, "StateTransitionReason": "(1970-01-02 00:00:00 GMT)"}
+            return {"Reservations": [{"Instances": [gone]}]}
+        reply["Reservations"] = [each for each in reply["Reservations"] if not self._is_hidden(each["Instances"][0])]
+        if request.get("InstanceIds") and not reply["Reservations"]:
+            refuse("InvalidInstanceID.NotFound")
+        for instance in (each for reservation in reply["Reservations"] for each in reservation["Instances"]):
+            tags, state = tags_of(instance), instance["State"]["Name"]
+            if self._age(instance["InstanceId"], state) < self._lag:
+                instance["State"]["Name"] = {"running": "pending", "terminated": "shutting-down"}.get(state, state)
+            if "rehearsal:reason" in tags:
+                instance["StateReason"] = {"Code": tags["rehearsal:reason"], "Message": tags["rehearsal:reason"]}
+                ended = datetime.fromtimestamp(float(tags["rehearsal:ended"]), UTC)
+                instance["StateTransitionReason"] = f"Initiated ({ended:%Y-%m-%d %H:%M:%S} GMT)"
+        return reply
+
+    def ec2_terminate_instances(self, request: Request, moto: Moto) -> Any:
+        for reservation in self.ec2_describe_instances({"InstanceIds": request["InstanceIds"]}, moto)["Reservations"]:
+            if "InstanceId" not in (instance := reservation["Instances"][0]):
+                return {}
+            if "rehearsal:reason" not in tags_of(instance):
+                terminate(moto, instance["InstanceId"], "Client.UserInitiatedShutdown", self._now())
+        return {}
+
+    def ec2_create_volume(self, request: Request, moto: Moto) -> Any:
+        token = f"{request['ClientToken']} volume"
+        earlier = self._replayed(
+            request, moto("DescribeVolumes", {"Filters": tagged({"rehearsal:token": token})})["Volumes"]
+        )
+        return earlier or moto("CreateVolume", self._stamped(request, token))
+
+    def ec2_describe_volumes(self, request: Request, moto: Moto) -> Any:
+        volumes = [each for each in moto("DescribeVolumes", request)["Volumes"] if not self._is_hidden(each)]
+        for volume in volumes:
+            if volume["State"] == "in-use":
+                self._changed.pop((volume["VolumeId"], "available"), None)
+            elif self._age(volume["VolumeId"], "available") < self._lag:
+                volume["State"] = "in-use" if (volume["VolumeId"], "attached") in self._changed else "creating"
+        return {"Volumes": volumes}
+
+    def _available(self, volume_id: str, moto: Moto) -> Request:
+        if not (volumes := self.ec2_describe_volumes({"VolumeIds": [volume_id]}, moto)["Volumes"]):
+            refuse("InvalidVolume.NotFound")
+        if volumes[0]["State"] != "available":
+            refuse("VolumeInUse" if volumes[0]["State"] == "in-use" else "IncorrectState")
+        return volumes[0]
+
+    def ec2_attach_volume(self, request: Request, moto: Moto) -> Any:
+        volume = self._available(request["VolumeId"], moto)
+        instance = self.ec2_describe_instances({"InstanceIds": [request["InstanceId"]]}, moto)["Reservations"][0][
+            "Instances"
+        ][0]
+        if instance["State"]["Name"] != "running":
+            refuse("IncorrectState")
+        if instance["Placement"]["AvailabilityZone"] != volume["AvailabilityZone"]:
+            refuse("InvalidVolume.ZoneMismatch")
+        self._age(request["VolumeId"], "attached")
+        return moto("AttachVolume", request)
+
+    def ec2_delete_volume(self, request: Request, moto: Moto) -> Any:
+        self._available(request["VolumeId"], moto)
+        return moto("DeleteVolume", request)
+
+    def ec2_describe_spot_price_history(self, request: Request, moto: Moto) -> Any:
+        zones = [each["ZoneName"] for each in moto("DescribeAvailabilityZones", {})["AvailabilityZones"]]
+        places = [(name, zone) for name in request["InstanceTypes"] for zone in zones]
+        return {
+            "SpotPriceHistory": [
+                {"InstanceType": n, "AvailabilityZone": z, "SpotPrice": str(spot_price(n, z))} for n, z in places
+            ]
+        }
+
+    def ec2_describe_images(self, request: Request, moto: Moto) -> Any:
+        return {"Images": [AMI]}
+
+    def ssm_get_parameter(self, request: Request, moto: Moto) -> Any:
+        return (
+            {"Parameter": {"Value": AMI["ImageId"]}}
+            if request["Name"].startswith("/aws/")
+            else moto("GetParameter", request)
+        )
+
+    def pricing_get_products(self, request: Request, moto: Moto) -> Any:
+        name = next(each["Value"] for each in request["Filters"] if each["Field"] == "instanceType")
+        term = {"priceDimensions": {"hour": {"pricePerUnit": {"USD": str(list_price(name))}}}}
+        return {"PriceList": [json.dumps({"terms": {"OnDemand": {"term": term}}})]}
+
+    def service_quotas_get_service_quota(self, request: Request, moto: Moto) -> Any:
+        return {"Quota": {"Value": 64.0}}
+
+    def scheduler_create_schedule(self, request: Request, moto: Moto) -> Any:
+        if not re.fullmatch(r"[0-9a-zA-Z_.-]{1,64}", request["Name"]):
+            refuse("ValidationException", "Invalid schedule name")
+        return moto("CreateSchedule", request)
+
+    def cloudformation_create_stack(self, request: Request, moto: Moto) -> Any:
+        return moto("CreateStack", _with_names(request))
+
+    def cloudformation_update_stack(self, request: Request, moto: Moto) -> Any:
+        (stack,) = moto("DescribeStacks", {"StackName": request["StackName"]})["Stacks"]
+        if all(each in stack["Parameters"] for each in request["Parameters"]) and tags_of(stack) == tags_of(request):
+            refuse("ValidationError", "No updates are to be performed.")
+        return moto("UpdateStack", _with_names(request))
+
+
+def _with_names(request: Request) -> Request:
+    """moto makes up an invalid name for a repository, and the next rehearsal must find the bucket under the same."""
+    name, template = BUCKET_PREFIX + request["StackName"].lower(), request["TemplateBody"]
+    for key, neighbour in (("BucketName", "BucketEncryption"), ("RepositoryName", "EmptyOnDelete")):
+        template = template.replace(f"{neighbour}:", f"{key}: {name}\n      {neighbour}:")
+    return request | {"TemplateBody": template}
+
+
+def terminate(moto: Moto, instance: str, reason: str, now: float) -> None:
+    moto(
+        "CreateTags",
+        {"Resources": [instance], "Tags": as_tags({"rehearsal:reason": reason, "rehearsal:ended": str(now)})},
+    )
+    moto("TerminateInstances", {"InstanceIds": [instance]})

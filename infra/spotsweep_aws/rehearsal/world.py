@@ -1,0 +1,78 @@
+"""What happens on AWS without being asked: instances boot, are reclaimed and power off, and schedules fire."""
+
+import json
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any, Protocol
+
+from spotsweep_aws.account import Aws, tags_of
+from spotsweep_aws.errors import ignoring
+from spotsweep_aws.rehearsal.strict import terminate
+from spotsweep_aws.volumes import DEVICE
+
+VOLUME_WAIT_SECONDS = 600  # As in the boot script.
+
+
+class Machine(Protocol):
+    def ending(self) -> str | None:
+        """EC2's reason code, once the machine has gone of its own accord or been reclaimed."""
+
+    def shut_down(self) -> bool:
+        """Ask it to stop, as a termination does. True once it has."""
+
+
+class World:
+    """`aws` reaches moto directly. `boot` starts a machine from an instance's id, its tags and its volume's id."""
+
+    def __init__(self, aws: Aws, boot: Callable[[str, dict[str, str], str], Machine]) -> None:
+        self._aws, self._boot = aws, boot
+        self._moto = aws.client("ec2")._make_api_call
+        self.machines: dict[str, Machine] = {}
+
+    def tick(self) -> None:
+        now = self._aws.timing.now()
+        request = {"Filters": [{"Name": "instance-state-name", "Values": ["running"]}]}
+        running = {
+            each["InstanceId"]: each
+            for each in self._aws.each("ec2", "describe_instances", "Reservations[].Instances[]", **request)
+        }
+        for name, machine in list(self.machines.items()):
+            if name not in running and machine.shut_down():
+                del self.machines[name]
+        for name, instance in running.items():
+            if reason := self._advance(name, instance, now):
+                terminate(self._moto, name, reason, now)
+        self._fire_schedules(now)
+
+    def _advance(self, name: str, instance: dict[str, Any], now: float) -> str | None:
+        tags = tags_of(instance)
+        if "spotsweep:deadline" not in tags:
+            return None
+        if now >= float(tags["spotsweep:deadline"]):
+            return "Client.InstanceInitiatedShutdown"
+        if name in self.machines:
+            return self.machines[name].ending()
+        for mapping in instance["BlockDeviceMappings"]:
+            if mapping["DeviceName"] == DEVICE:
+                self.machines[name] = self._boot(name, tags, mapping["Ebs"]["VolumeId"])
+                return None
+        return "Client.InstanceInitiatedShutdown" if now > float(tags["rehearsal:at"]) + VOLUME_WAIT_SECONDS else None
+
+    def _fire_schedules(self, now: float) -> None:
+        scheduler = self._aws.client("scheduler")
+        for name in list(self._aws.each("scheduler", "list_schedules", "Schedules[].Name")):
+            with ignoring("ResourceNotFoundException"):
+                schedule = scheduler.get_schedule(Name=name)
+                if now >= datetime.fromisoformat(schedule["ScheduleExpression"][3:-1]).replace(tzinfo=UTC).timestamp():
+                    self._fire(schedule["Target"], now)
+                    scheduler.delete_schedule(Name=name)
+
+    def _fire(self, target: dict[str, str], now: float) -> None:
+        request = json.loads(target["Input"])
+        with ignoring("InvalidVolume.NotFound", "VolumeInUse"):
+            if target["Arn"].endswith(":ec2:deleteVolume"):
+                self._moto("DeleteVolume", request)
+            elif target["Arn"].endswith(":ec2:terminateInstances"):
+                (reservation,) = self._moto("DescribeInstances", request)["Reservations"]
+                if reservation["Instances"][0]["State"]["Name"] == "running":
+                    terminate(self._moto, request["InstanceIds"][0], "Client.UserInitiatedShutdown", now)

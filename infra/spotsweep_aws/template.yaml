@@ -1,0 +1,465 @@
+AWSTemplateFormatVersion: "2010-09-09"
+Description: spotsweep - the network, key, bucket, registry and roles that sweeps run in. Nothing in it trains.
+
+Parameters:
+  Network:
+    Description: public and private make a VPC; existing uses VpcId and SubnetIds.
+    Type: String
+    AllowedValues: [public, private, existing]
+    Default: public
+  Zones:
+    Description: Three availability zones for the new VPC.
+    Type: CommaDelimitedList
+  VpcId:
+    Type: String
+    Default: ""
+  SubnetIds:
+    Description: Separated by commas. They must reach S3 and ECR.
+    Type: String
+    Default: ""
+  DatabasePort:
+    Description: A port that workers may connect to besides 443, for search.storage.
+    Type: String
+    Default: ""
+  DataBucket:
+    Description: Another bucket that the runner may read images from.
+    Type: String
+    Default: ""
+  PermissionsBoundary:
+    Description: The ARN of a policy that bounds every role here.
+    Type: String
+    Default: ""
+  DeploySubject:
+    Description: The whole GitHub OIDC subject that may deploy. Empty for no such role.
+    Type: String
+    Default: ""
+    AllowedPattern: "[^*?]*"
+  RunSubject:
+    Description: The whole GitHub OIDC subject that may run sweeps. Empty for no such role.
+    Type: String
+    Default: ""
+    AllowedPattern: "[^*?]*"
+  OidcProviderArn:
+    Description: GitHub's OIDC provider, if the account already has it.
+    Type: String
+    Default: ""
+
+Conditions:
+  NewVpc: !Not [!Equals [!Ref Network, existing]]
+  Public: !Equals [!Ref Network, public]
+  Private: !Equals [!Ref Network, private]
+  HasDatabase: !Not [!Equals [!Ref DatabasePort, ""]]
+  HasDataBucket: !Not [!Equals [!Ref DataBucket, ""]]
+  Bounded: !Not [!Equals [!Ref PermissionsBoundary, ""]]
+  CiDeploys: !Not [!Equals [!Ref DeploySubject, ""]]
+  CiRuns: !Not [!Equals [!Ref RunSubject, ""]]
+  NewProvider: !And
+    - !Equals [!Ref OidcProviderArn, ""]
+    - !Or [!Condition CiDeploys, !Condition CiRuns]
+
+Resources:
+  # The network. A public one costs nothing while idle; a private one pays for its ECR endpoints.
+  Vpc:
+    Type: AWS::EC2::VPC
+    Condition: NewVpc
+    Properties: {CidrBlock: 10.77.0.0/16, EnableDnsHostnames: true, EnableDnsSupport: true}
+  SubnetA:
+    Type: AWS::EC2::Subnet
+    Condition: NewVpc
+    Properties: {VpcId: !Ref Vpc, CidrBlock: 10.77.0.0/20, AvailabilityZone: !Select [0, !Ref Zones]}
+  SubnetB:
+    Type: AWS::EC2::Subnet
+    Condition: NewVpc
+    Properties: {VpcId: !Ref Vpc, CidrBlock: 10.77.16.0/20, AvailabilityZone: !Select [1, !Ref Zones]}
+  SubnetC:
+    Type: AWS::EC2::Subnet
+    Condition: NewVpc
+    Properties: {VpcId: !Ref Vpc, CidrBlock: 10.77.32.0/20, AvailabilityZone: !Select [2, !Ref Zones]}
+  Routes:
+    Type: AWS::EC2::RouteTable
+    Condition: NewVpc
+    Properties: {VpcId: !Ref Vpc}
+  RoutesA:
+    Type: AWS::EC2::SubnetRouteTableAssociation
+    Condition: NewVpc
+    Properties: {RouteTableId: !Ref Routes, SubnetId: !Ref SubnetA}
+  RoutesB:
+    Type: AWS::EC2::SubnetRouteTableAssociation
+    Condition: NewVpc
+    Properties: {RouteTableId: !Ref Routes, SubnetId: !Ref SubnetB}
+  RoutesC:
+    Type: AWS::EC2::SubnetRouteTableAssociation
+    Condition: NewVpc
+    Properties: {RouteTableId: !Ref Routes, SubnetId: !Ref SubnetC}
+  Gateway:
+    Type: AWS::EC2::InternetGateway
+    Condition: Public
+  GatewayAttachment:
+    Type: AWS::EC2::VPCGatewayAttachment
+    Condition: Public
+    Properties: {VpcId: !Ref Vpc, InternetGatewayId: !Ref Gateway}
+  InternetRoute:
+    Type: AWS::EC2::Route
+    Condition: Public
+    DependsOn: GatewayAttachment
+    Properties: {RouteTableId: !Ref Routes, DestinationCidrBlock: 0.0.0.0/0, GatewayId: !Ref Gateway}
+  S3Endpoint:
+    Type: AWS::EC2::VPCEndpoint
+    Condition: NewVpc
+    Properties:
+      VpcId: !Ref Vpc
+      VpcEndpointType: Gateway
+      ServiceName: !Sub com.amazonaws.${AWS::Region}.s3
+      RouteTableIds: [!Ref Routes]
+  EcrApiEndpoint:
+    Type: AWS::EC2::VPCEndpoint
+    Condition: Private
+    Properties:
+      VpcId: !Ref Vpc
+      VpcEndpointType: Interface
+      ServiceName: !Sub com.amazonaws.${AWS::Region}.ecr.api
+      PrivateDnsEnabled: true
+      SubnetIds: [!Ref SubnetA, !Ref SubnetB, !Ref SubnetC]
+      SecurityGroupIds: [!GetAtt EndpointGroup.GroupId]
+  EcrRegistryEndpoint:
+    Type: AWS::EC2::VPCEndpoint
+    Condition: Private
+    Properties:
+      VpcId: !Ref Vpc
+      VpcEndpointType: Interface
+      ServiceName: !Sub com.amazonaws.${AWS::Region}.ecr.dkr
+      PrivateDnsEnabled: true
+      SubnetIds: [!Ref SubnetA, !Ref SubnetB, !Ref SubnetC]
+      SecurityGroupIds: [!GetAtt EndpointGroup.GroupId]
+  EndpointGroup:
+    Type: AWS::EC2::SecurityGroup
+    Condition: Private
+    Properties:
+      GroupDescription: spotsweep endpoints
+      VpcId: !Ref Vpc
+      SecurityGroupIngress:
+        - {Description: HTTPS from the VPC, IpProtocol: tcp, FromPort: 443, ToPort: 443, CidrIp: 10.77.0.0/16}
+  WorkerGroup:
+    Type: AWS::EC2::SecurityGroup
+    Metadata:
+      cfn-lint:
+        config:
+          ignore_checks: [W1030]  # VpcId is empty only when it is not used.
+    Properties:
+      GroupDescription: spotsweep workers, with no ingress
+      VpcId: !If [NewVpc, !Ref Vpc, !Ref VpcId]
+      SecurityGroupEgress:
+        - {Description: S3 and ECR, IpProtocol: tcp, FromPort: 443, ToPort: 443, CidrIp: 0.0.0.0/0}
+  DatabaseEgress:
+    Type: AWS::EC2::SecurityGroupEgress
+    Condition: HasDatabase
+    Properties:
+      Description: The database of the study
+      GroupId: !GetAtt WorkerGroup.GroupId
+      IpProtocol: tcp
+      FromPort: !Ref DatabasePort
+      ToPort: !Ref DatabasePort
+      CidrIp: 0.0.0.0/0
+
+  # Storage. The bucket holds results and logs, and outlives the stack together with its key.
+  Key:
+    Type: AWS::KMS::Key
+    DeletionPolicy: RetainExceptOnCreate
+    UpdateReplacePolicy: Retain
+    Metadata:
+      checkov:
+        skip:
+          - id: CKV_AWS_33
+            comment: The wildcard is limited to this account, through EC2. The spot role cannot be named before it exists.
+    Properties:
+      Description: !Sub Results, logs, volumes and images of the ${AWS::StackName} stack
+      EnableKeyRotation: true
+      KeyPolicy:
+        Version: "2012-10-17"
+        Statement:
+          - Sid: IamPoliciesDecide
+            Effect: Allow
+            Principal: {AWS: !Sub "arn:${AWS::Partition}:iam::${AWS::AccountId}:root"}
+            Action: kms:*
+            Resource: "*"
+          - Sid: EbsInThisAccount
+            Effect: Allow
+            Principal: {AWS: "*"}
+            Action: [kms:CreateGrant, kms:Decrypt, kms:DescribeKey, kms:Encrypt, kms:GenerateDataKey*, kms:ReEncrypt*]
+            Resource: "*"
+            Condition:
+              StringEquals:
+                kms:CallerAccount: !Ref AWS::AccountId
+                kms:ViaService: !Sub ec2.${AWS::Region}.amazonaws.com
+  Bucket:
+    Type: AWS::S3::Bucket
+    DeletionPolicy: RetainExceptOnCreate
+    UpdateReplacePolicy: Retain
+    Metadata:
+      checkov:
+        skip:
+          - {id: CKV_AWS_18, comment: Access logs would need a second bucket. CloudTrail data events serve where required.}
+          - {id: CKV_AWS_21, comment: Versions would keep and bill every superseded checkpoint.}
+    Properties:
+      BucketEncryption:
+        ServerSideEncryptionConfiguration:
+          - BucketKeyEnabled: true
+            ServerSideEncryptionByDefault: {SSEAlgorithm: "aws:kms", KMSMasterKeyID: !GetAtt Key.Arn}
+      PublicAccessBlockConfiguration:
+        {BlockPublicAcls: true, BlockPublicPolicy: true, IgnorePublicAcls: true, RestrictPublicBuckets: true}
+      LifecycleConfiguration:
+        Rules:
+          - {Id: unfinished-uploads, Status: Enabled, AbortIncompleteMultipartUpload: {DaysAfterInitiation: 1}}
+  BucketPolicy:
+    Type: AWS::S3::BucketPolicy
+    Properties:
+      Bucket: !Ref Bucket
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Sid: OnlyOverTls
+            Effect: Deny
+            Principal: "*"
+            Action: s3:*
+            Resource: [!GetAtt Bucket.Arn, !Sub "${Bucket.Arn}/*"]
+            Condition: {Bool: {aws:SecureTransport: "false"}}
+          - Sid: NoOtherKey
+            Effect: Deny
+            Principal: "*"
+            Action: s3:PutObject
+            Resource: !Sub ${Bucket.Arn}/*
+            Condition:
+              "Null": {s3:x-amz-server-side-encryption: "false"}
+              StringNotEquals: {s3:x-amz-server-side-encryption-aws-kms-key-id: !GetAtt Key.Arn}
+  Repository:
+    Type: AWS::ECR::Repository
+    Properties:
+      EmptyOnDelete: true
+      EncryptionConfiguration: {EncryptionType: KMS, KmsKey: !GetAtt Key.Arn}
+      ImageScanningConfiguration: {ScanOnPush: true}
+      ImageTagMutability: IMMUTABLE
+      LifecyclePolicy:
+        LifecyclePolicyText: >-
+          {"rules": [{"rulePriority": 1, "action": {"type": "expire"},
+          "selection": {"tagStatus": "any", "countType": "imageCountMoreThan", "countNumber": 100}}]}
+
+  # What an instance may do: pull the image, read the data, and write sweep folders.
+  WorkerRole:
+    Type: AWS::IAM::Role
+    Properties:
+      PermissionsBoundary: !If [Bounded, !Ref PermissionsBoundary, !Ref AWS::NoValue]
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement: [{Effect: Allow, Principal: {Service: ec2.amazonaws.com}, Action: sts:AssumeRole}]
+      Policies:
+        - PolicyName: work
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - {Effect: Allow, Action: s3:ListBucket, Resource: !GetAtt Bucket.Arn}
+              - {Effect: Allow, Action: s3:GetObject, Resource: !Sub "${Bucket.Arn}/data/*"}
+              - Effect: Allow
+                Action: [s3:GetObject, s3:PutObject, s3:AbortMultipartUpload]
+                Resource: !Sub ${Bucket.Arn}/sweeps/*
+              - {Effect: Allow, Action: s3:DeleteObject, Resource: !Sub "${Bucket.Arn}/sweeps/*/checkpoints/*"}
+              - {Effect: Allow, Action: [kms:Decrypt, kms:GenerateDataKey], Resource: !GetAtt Key.Arn}
+              - {Effect: Allow, Action: ecr:GetAuthorizationToken, Resource: "*"}
+              - Effect: Allow
+                Action: [ecr:BatchCheckLayerAvailability, ecr:BatchGetImage, ecr:GetDownloadUrlForLayer]
+                Resource: !GetAtt Repository.Arn
+              - Effect: Allow
+                Action: ssm:GetParameter
+                Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/spotsweep/${AWS::StackName}/*
+  WorkerProfile:
+    Type: AWS::IAM::InstanceProfile
+    Properties: {Roles: [!Ref WorkerRole]}
+
+  # What removes an instance or a volume at its deadline when nothing else has.
+  SchedulerRole:
+    Type: AWS::IAM::Role
+    Properties:
+      PermissionsBoundary: !If [Bounded, !Ref PermissionsBoundary, !Ref AWS::NoValue]
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal: {Service: scheduler.amazonaws.com}
+            Action: sts:AssumeRole
+            Condition: {StringEquals: {aws:SourceAccount: !Ref AWS::AccountId}}
+      Policies:
+        - PolicyName: remove
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: [ec2:TerminateInstances, ec2:DeleteVolume]
+                Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:*
+                Condition: {StringEquals: {"aws:ResourceTag/spotsweep:stack": !Ref AWS::StackName}}
+
+  # What `spotsweep run`, `check`, `list`, `cancel` and `reap` need. Attach it to whoever runs sweeps.
+  RunnerPolicy:
+    Type: AWS::IAM::ManagedPolicy
+    Properties:
+      Description: !Sub Run sweeps in the ${AWS::StackName} stack
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action:
+              - ec2:DescribeImages
+              - ec2:DescribeInstances
+              - ec2:DescribeInstanceTypeOfferings
+              - ec2:DescribeInstanceTypes
+              - ec2:DescribeSpotPriceHistory
+              - ec2:DescribeSubnets
+              - ec2:DescribeVolumes
+              - ecr:GetAuthorizationToken
+              - pricing:GetProducts
+              - scheduler:ListSchedules
+              - servicequotas:GetServiceQuota
+            Resource: "*"
+          - {Effect: Allow, Action: cloudformation:DescribeStacks, Resource: !Ref AWS::StackId}
+          - Effect: Allow
+            Action: ssm:GetParameter
+            Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}::parameter/aws/service/*
+          - Effect: Allow
+            Action: [ssm:PutParameter, ssm:DeleteParameter]
+            Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/spotsweep/${AWS::StackName}/*
+          - Effect: Allow
+            Action: [ec2:RunInstances, ec2:CreateVolume]
+            Resource:
+              - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:instance/*
+              - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:volume/*
+            Condition: {StringEquals: {"aws:RequestTag/spotsweep:stack": !Ref AWS::StackName}}
+          - Effect: Allow
+            Action: ec2:RunInstances
+            Resource:
+              - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}::image/*
+              - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}::snapshot/*
+              - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:*:subnet/*
+              - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:network-interface/*
+              - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:spot-instances-request/*
+              - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:security-group/${WorkerGroup.GroupId}
+          - Effect: Allow
+            Action: ec2:CreateTags
+            Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:*
+            Condition: {StringEquals: {ec2:CreateAction: [RunInstances, CreateVolume]}}
+          - Effect: Allow
+            Action: [ec2:AttachVolume, ec2:CreateTags, ec2:DeleteVolume, ec2:GetConsoleOutput, ec2:TerminateInstances]
+            Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:*
+            Condition: {StringEquals: {"aws:ResourceTag/spotsweep:stack": !Ref AWS::StackName}}
+          - Effect: Allow
+            Action: [scheduler:CreateSchedule, scheduler:UpdateSchedule, scheduler:DeleteSchedule]
+            Resource: !Sub arn:${AWS::Partition}:scheduler:${AWS::Region}:${AWS::AccountId}:schedule/default/${AWS::StackName}.*
+          - {Effect: Allow, Action: iam:PassRole, Resource: [!GetAtt WorkerRole.Arn, !GetAtt SchedulerRole.Arn]}
+          - Effect: Allow
+            Action: iam:CreateServiceLinkedRole
+            Resource: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/aws-service-role/spot.amazonaws.com/*
+            Condition: {StringEquals: {iam:AWSServiceName: spot.amazonaws.com}}
+          - Effect: Allow
+            Action: [s3:ListBucket, s3:GetObject, s3:PutObject, s3:DeleteObject, s3:AbortMultipartUpload]
+            Resource: [!GetAtt Bucket.Arn, !Sub "${Bucket.Arn}/*"]
+          - Effect: Allow
+            Action: [s3:ListBucket, s3:GetObject]
+            Resource: !If
+              - HasDataBucket
+              - [!Sub "arn:${AWS::Partition}:s3:::${DataBucket}", !Sub "arn:${AWS::Partition}:s3:::${DataBucket}/*"]
+              - [!GetAtt Bucket.Arn]
+          - {Effect: Allow, Action: [kms:Decrypt, kms:Encrypt, kms:GenerateDataKey], Resource: !GetAtt Key.Arn}
+          - Effect: Allow
+            Action:
+              - ecr:BatchCheckLayerAvailability
+              - ecr:BatchGetImage
+              - ecr:CompleteLayerUpload
+              - ecr:DescribeImages
+              - ecr:GetDownloadUrlForLayer
+              - ecr:InitiateLayerUpload
+              - ecr:PutImage
+              - ecr:UploadLayerPart
+            Resource: !GetAtt Repository.Arn
+
+  # GitHub Actions, without stored keys.
+  OidcProvider:
+    Type: AWS::IAM::OIDCProvider
+    Condition: NewProvider
+    Properties: {Url: "https://token.actions.githubusercontent.com", ClientIdList: [sts.amazonaws.com]}
+  RunRole:
+    Type: AWS::IAM::Role
+    Condition: CiRuns
+    Properties:
+      PermissionsBoundary: !If [Bounded, !Ref PermissionsBoundary, !Ref AWS::NoValue]
+      MaxSessionDuration: 21600  # As long as a GitHub job can run.
+      ManagedPolicyArns: [!Ref RunnerPolicy]
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal: {Federated: !If [NewProvider, !Ref OidcProvider, !Ref OidcProviderArn]}
+            Action: sts:AssumeRoleWithWebIdentity
+            Condition:
+              StringEquals:
+                token.actions.githubusercontent.com:aud: sts.amazonaws.com
+                token.actions.githubusercontent.com:sub: !Ref RunSubject
+  # It launches nothing. It cannot change IAM either, or it could make itself an administrator:
+  # an update that touches a role, a policy or the network must be deployed by one.
+  DeployRole:
+    Type: AWS::IAM::Role
+    Condition: CiDeploys
+    Properties:
+      PermissionsBoundary: !If [Bounded, !Ref PermissionsBoundary, !Ref AWS::NoValue]
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal: {Federated: !If [NewProvider, !Ref OidcProvider, !Ref OidcProviderArn]}
+            Action: sts:AssumeRoleWithWebIdentity
+            Condition:
+              StringEquals:
+                token.actions.githubusercontent.com:aud: sts.amazonaws.com
+                token.actions.githubusercontent.com:sub: !Ref DeploySubject
+      Policies:
+        - PolicyName: deploy
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: [cloudformation:DescribeStacks, cloudformation:DescribeStackEvents, cloudformation:UpdateStack]
+                Resource: !Ref AWS::StackId
+              - Effect: Allow
+                Action: [ec2:Describe*, ecr:GetAuthorizationToken, pricing:GetProducts]
+                Resource: "*"
+              - Effect: Allow
+                Action: iam:GetRole
+                Resource: [!GetAtt WorkerRole.Arn, !GetAtt SchedulerRole.Arn]
+              - {Effect: Allow, Action: iam:GetInstanceProfile, Resource: !GetAtt WorkerProfile.Arn}
+              - Effect: Allow
+                Action: [s3:Get*, s3:ListBucket, s3:PutBucketTagging, s3:PutLifecycleConfiguration]
+                Resource: !GetAtt Bucket.Arn
+              - {Effect: Allow, Action: [s3:GetObject, s3:PutObject], Resource: !Sub "${Bucket.Arn}/schedules/*"}
+              - {Effect: Allow, Action: [kms:Decrypt, kms:DescribeKey, kms:GenerateDataKey], Resource: !GetAtt Key.Arn}
+              - Effect: Allow
+                Action:
+                  - ecr:BatchCheckLayerAvailability
+                  - ecr:BatchGetImage
+                  - ecr:CompleteLayerUpload
+                  - ecr:Describe*
+                  - ecr:Get*
+                  - ecr:InitiateLayerUpload
+                  - ecr:ListTagsForResource
+                  - ecr:PutImage
+                  - ecr:PutImageScanningConfiguration
+                  - ecr:PutLifecyclePolicy
+                  - ecr:UploadLayerPart
+                Resource: !GetAtt Repository.Arn
+
+Outputs:
+  Bucket: {Value: !Ref Bucket}
+  Key: {Value: !GetAtt Key.Arn}
+  Repository: {Value: !GetAtt Repository.RepositoryUri}
+  Subnets: {Value: !If [NewVpc, !Join [",", [!Ref SubnetA, !Ref SubnetB, !Ref SubnetC]], !Ref SubnetIds]}
+  WorkerGroup: {Value: !GetAtt WorkerGroup.GroupId}
+  WorkerProfile: {Value: !GetAtt WorkerProfile.Arn}
+  SchedulerRole: {Value: !GetAtt SchedulerRole.Arn}
+  RunnerPolicy: {Value: !Ref RunnerPolicy}
+  RunRole: {Condition: CiRuns, Value: !GetAtt RunRole.Arn}
+  DeployRole: {Condition: CiDeploys, Value: !GetAtt DeployRole.Arn}

@@ -1,0 +1,11 @@
+"""The Prefect flows, the `spotsweep` command, and the Python API: `run` and `load`."""
+
+from typing import Any
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("run", "load", "Result"):
+        raise AttributeError(name)
+    from spotsweep_flows import api  # Not before it is wanted, so that the command starts quickly.
+
+    return getattr(api, name)

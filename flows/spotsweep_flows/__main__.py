@@ -1,0 +1,3 @@
+from spotsweep_flows.cli import main
+
+main()

@@ -1,0 +1,148 @@
+"""EC2 instances as a sweep's machines, on AWS or in the rehearsal."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from spotsweep.errors import explain
+from spotsweep.search.claims import Claims
+from spotsweep.spec.config import Cloud
+from spotsweep.sweep import Sweep
+from spotsweep_aws import budget, registry
+from spotsweep_aws.account import Aws
+from spotsweep_aws.errors import is_logged_out
+from spotsweep_aws.ledger import Ledger
+from spotsweep_aws.offers import InstanceType, instance_types, machine_image
+from spotsweep_aws.orders import Plan
+from spotsweep_aws.rehearsal.connect import publisher
+from spotsweep_aws.s3 import S3Store
+from spotsweep_aws.secrets import delete_secret, put_secret
+from spotsweep_aws.slot import Site, Slot
+from spotsweep_aws.stack import Stack
+from spotsweep_flows.display import say, warn
+from spotsweep_flows.inputs import Inputs
+from spotsweep_flows.machines import Tasks
+from spotsweep_flows.places import On
+from spotsweep_worker import image
+from spotsweep_worker.boot import user_data
+
+SPARE_GIB = 30  # On the volume, beside the data: for checkpoints and pretrained weights.
+STOP_SECONDS = 2.5
+
+
+class SweepWork:
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep, self._claims = sweep, Claims(sweep.store)
+
+    def is_waiting(self) -> bool:
+        return bool(self._claims.free(self._sweep.pending()))
+
+    def machine_ended(self, machine: str) -> None:
+        self._claims.declare_ended(machine, "ended")
+
+
+def site_of(sweep: Sweep, aws: Aws, stack: Stack) -> Site:
+    return Site(aws, stack, sweep.store.url, Ledger(sweep.store), SweepWork(sweep), say)
+
+
+def worker_image(aws: Aws, stack: Stack, cloud: Cloud, types: list[InstanceType], on: On) -> str:
+    if cloud.image:
+        return registry.given_image(aws, stack, cloud.image)
+
+    def build(architecture: str, name: str, login: dict[str, str]) -> None:
+        warn("Building and pushing the worker's image. The first time, that is several gigabytes.")
+        image.publish(architecture, name, login)
+
+    architecture = types[0].architecture
+    return registry.ensure_image(
+        aws, stack, image.content_tag(architecture), architecture, publisher(aws) if on == "moto" else build
+    )
+
+
+class Instances:
+    def __init__(self, aws: Aws, stack: Stack, on: On) -> None:
+        self._aws, self._stack, self._on = aws, stack, on
+        self._stopping, self._slots = threading.Event(), dict[int, Slot]()
+
+    def start(self, sweep: Sweep, inputs: Inputs) -> None:
+        self._sweep, self._inputs, self._cloud = sweep, inputs, sweep.spec.config.cloud
+        self._site = site_of(sweep, self._aws, self._stack)
+
+    def preparations(self) -> Tasks:
+        if not self._sweep.pending():
+            return {}
+        return {"push the image": self._make_plan, "upload the data": self._upload}
+
+    def _make_plan(self) -> None:
+        aws, cloud, data = self._aws, self._cloud, self._inputs.data.dataset.folder
+        types = instance_types(aws, cloud.instance_types)
+        name = worker_image(aws, self._stack, cloud, types, self._on)
+        self._plan = Plan(
+            budget=budget.Budget(cloud.max_cost_usd, cloud.max_hours, min(cloud.instances, len(self._sweep.pending()))),
+            types=types,
+            ami=machine_image(aws, types[0].architecture),
+            image=name,
+            volume_gib=SPARE_GIB + math.ceil(1.1 * sum(file.stat().st_size for file in data.iterdir()) / 2**30),
+            tags=cloud.tags,
+            user_data=partial(user_data, self._sweep.store.url, name, aws.region),
+        )
+
+    def _upload(self) -> None:
+        dataset = self._inputs.data.dataset
+        S3Store(f"{self._stack.url}/data/{dataset.summary.hash}", self._aws).upload(dataset.folder)
+        if url := self._inputs.storage_url:
+            put_secret(self._aws, self._stack, self._sweep.header.id, url)
+
+    def supervisors(self) -> Tasks:
+        """One for each instance that there is work for, and for any that an earlier run has left."""
+        is_broke = bool(self._slots) and all(slot.out_of_budget for slot in self._slots.values())
+        is_over = is_broke or self._sweep.store.get("cancel") is not None
+        wanted = 0 if is_over else min(self._cloud.instances, len(self._sweep.pending()))
+        left = set() if self._slots else self._site.ledger.slots_in_use()
+        self._slots = {n: Slot(self._site, n, self._plan if n < wanted else None) for n in {*range(wanted), *left}}
+        if not self._slots and self._inputs.written_storage:
+            delete_secret(self._aws, self._stack, self._sweep.header.id)
+        return {f"instance {number}": partial(self._supervise, slot) for number, slot in self._slots.items()}
+
+    def _supervise(self, slot: Slot) -> None:
+        try:
+            while not slot.step():
+                if self._stopping.wait(self._aws.timing.poll):
+                    return _keep_trying(slot.stop)
+        except Exception as error:
+            if is_logged_out(error):
+                warn("The instances carry on until their work or their share of the budget runs out.")
+            raise
+        return None
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def spending(self) -> dict[str, Any] | None:
+        return {"on": self._on, **budget.spending(self._site.ledger.launches(), time.time())}
+
+
+def _keep_trying(stop: Callable[[], bool]) -> None:
+    deadline, failure = time.monotonic() + STOP_SECONDS, None
+    while time.monotonic() < deadline:
+        try:
+            if stop():
+                return
+            failure = None
+        except Exception as error:
+            failure = error
+        time.sleep(0.2)
+    if failure:
+        warn(
+            f"An instance may still be running ({explain(failure)}). `spotsweep cancel` ends it; so does its deadline."
+        )
+
+
+def release_all(site: Site) -> None:
+    """See every launch of a cancelled sweep out."""
+    slots = [Slot(site, number, None) for number in site.ledger.slots_in_use()]
+    while slots := [slot for slot in slots if not slot.step()]:
+        time.sleep(site.aws.timing.poll)

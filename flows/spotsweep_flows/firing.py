@@ -1,0 +1,48 @@
+"""What a schedule runs each time that it fires."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+
+from prefect import flow
+
+from spotsweep.errors import SweepError
+from spotsweep.hashing import digest
+from spotsweep.home import home
+from spotsweep.store import FolderStore, Store
+from spotsweep_aws.reaper import reap
+from spotsweep_aws.s3 import S3Store
+from spotsweep_aws.stack import find_stack
+from spotsweep_flows.display import say
+from spotsweep_flows.inputs import Inputs, fetch
+from spotsweep_flows.notify import notifying
+from spotsweep_flows.places import On, account
+from spotsweep_flows.running import Request, key_name, run_sweep
+
+PLACEMENTS = "placements.json"
+
+
+@flow(name="spotsweep-schedule", persist_result=False)
+def firing(spec: str, on: On, out: str | None, stack: str) -> None:
+    """A sweep named by its data and its settings. So when neither has changed, it is found finished."""
+    inputs = Inputs(fetch(spec, on, stack) / "sweep.yaml" if spec.startswith("s3://") else Path(spec), [], on)
+    config, name = inputs.config, key_name(inputs.config.name)
+    folder, bucket = Path(out) if out else home("schedules", name), None
+    with ExitStack() as resources:
+        with notifying(inputs):
+            shared: Store = FolderStore(folder)
+            if on in ("aws", "moto"):
+                aws = resources.enter_context(account(on, config.cloud.region, config.cloud.stack))
+                found = find_stack(aws, config.cloud.stack)
+                for removed in reap(aws, found):
+                    say(f"Removed {removed}.")
+                shared, bucket = S3Store(f"{found.url}/schedules/{name}", aws), found.url
+            inputs.placed = json.loads(shared.get(PLACEMENTS) or '{"splits": {}}')["splits"]
+            splits = inputs.placed | inputs.data.manifest.placements()
+            shared.put(PLACEMENTS, json.dumps({"format": 1, "splits": splits}).encode())
+        sweep = (
+            f"{name}-{digest(inputs.spec.identity, len(inputs.spec.plan), inputs.code, inputs.data.summary.hash)[:10]}"
+        )
+        result = run_sweep(Request(inputs, folder / sweep, bucket and f"{bucket}/sweeps/{sweep}", promote=True))
+    if result["status"] != "finished":
+        raise SweepError(f"The sweep ended as {result['status']}.")

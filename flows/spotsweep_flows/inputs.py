@@ -1,0 +1,81 @@
+"""A sweep file and all that it refers to, checked. Each part is made when it is first needed."""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from spotsweep.errors import BadInput, SweepError
+from spotsweep.hashing import digest
+from spotsweep.home import home
+from spotsweep.records import Objective
+from spotsweep.search.preflight import pretrained_weights, try_models, user_code
+from spotsweep.spec.load import blaming, load
+from spotsweep.spec.locate import locate
+from spotsweep.spec.spec import Spec
+from spotsweep_flows.display import counting
+from spotsweep_flows.places import On, account
+
+if TYPE_CHECKING:
+    from spotsweep.data.listing import Listing
+    from spotsweep.data.prepare import Prepared
+
+
+class Inputs:
+    def __init__(self, path: Path, overrides: Sequence[str], on: On) -> None:
+        self.path, self.on = path, on
+        written = load(path, overrides)
+        self.placed: dict[str, str] = {}  # The splits that earlier firings of a schedule have settled.
+        with blaming(path):
+            source = locate(written.config.data.source, path.parent)
+            self.spec = Spec(written.tree | {"data": written.tree["data"] | {"source": source}})
+            self.config, self.code = self.spec.config, user_code(self.spec, path.parent)
+        self.written_storage = written.config.search.storage
+
+    @property
+    def storage_url(self) -> str | None:
+        """With its password, which the spec no longer has."""
+        return self.written_storage and re.sub(
+            r"\$\{(\w+)\}", lambda name: self.variable("search.storage", name[1]), self.written_storage
+        )
+
+    def variable(self, key: str, name: str) -> str:
+        if not (value := os.environ.get(name)):
+            raise BadInput(f"{self.path}: {key}: the environment variable {name} is not set. Set it.")
+        return value
+
+    @cached_property
+    def listing(self) -> "Listing":
+        from spotsweep.data.sources import read_source
+
+        with blaming(self.path):
+            return read_source(self.config.data, lambda url: fetch(url, self.on, self.config.cloud.stack))
+
+    @cached_property
+    def data(self) -> "Prepared":
+        from spotsweep.data.prepare import prepare
+
+        listing, pretrained = self.listing, any(recipe.model.timm_name for recipe in self.spec.corners)
+        with blaming(self.path), counting("Decoding") as progress:
+            prepared = prepare(listing, self.config.data, pretrained=pretrained, progress=progress, placed=self.placed)
+            Objective.of(self.config, prepared.summary)
+        return prepared
+
+    def try_models(self, *, strict: bool) -> dict[str, bytes]:
+        """Returns the pretrained weights. `strict` also refuses a model that only raises."""
+        summary = self.data.summary
+        with blaming(self.path):
+            weights = pretrained_weights(self.spec)
+            error = try_models(self.spec, summary, self.code | weights)
+        if error and strict:
+            raise SweepError(f"No model of this sweep can be built. {error}")
+        return weights
+
+
+def fetch(url: str, on: On, stack: str) -> Path:
+    from spotsweep_aws.s3 import S3Store
+
+    with account(on, stack=stack) as aws:
+        return S3Store(url, aws).fetch(home("cache", "s3", digest(url, on == "moto")))

@@ -48,8 +48,8 @@ def _check_cloud(inputs: Inputs) -> list[str]:
     hours = min(cloud.max_hours, cloud.max_cost_usd / cloud.instances / (best.price + ADDRESS_PRICE))
     return [
         *lines,
-        f"The cheapest offer is {best.market} {best.type} in {best.zone}, at ${best.price:.3f} an hour.",
-        f"At worst the machines cost ${cloud.max_cost_usd:.2f}. At that offer the limits allow about {hours:.1f} hours.",
+        f"The cheapest offer is {best}.",
+        f"At worst the machines cost ${cloud.max_cost_usd:.2f}. At that price the limits allow {hours:.1f} hours.",
     ]
 
 

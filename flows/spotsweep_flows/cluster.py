@@ -1,5 +1,6 @@
 """A Ray cluster as a sweep's machines. Each Ray task is one worker."""
 
+import logging
 import shutil
 import tempfile
 import threading
@@ -30,7 +31,7 @@ class Cluster:
                 "--on ray needs Ray. Install spotsweep with its `ray` extra, here and on the cluster."
             ) from None
         try:
-            ray.init("auto", log_to_driver=False, logging_level="ERROR", ignore_reinit_error=True)
+            ray.init("auto", log_to_driver=False, logging_level=logging.ERROR, ignore_reinit_error=True)
         except ConnectionError:
             raise BadInput("No Ray cluster answers. Run on one of its nodes, or set RAY_ADDRESS.") from None
         self._ray: Any = ray

@@ -66,16 +66,14 @@ def table(header: list[str], rows: list[list[Any]]) -> Table:
 
 def describe_data(data: Summary, *, by_class: bool = False) -> None:
     totals = ", ".join(f"{sum(counts):,} {split}" for split, counts in data.counts.items())
-    say(
-        f"{len(data.classes)} classes; {totals} images at {data.size[0]}x{data.size[1]}, {'grey' if data.channels == 1 else 'colour'}."
-    )
+    kind = "grey" if data.channels == 1 else "colour"
+    say(f"{len(data.classes)} classes; {totals} images at {data.size[0]}x{data.size[1]}, {kind}.")
     if by_class:
         rows = [[name, *(counts[index] for counts in data.counts.values())] for index, name in enumerate(data.classes)]
         show(table(["class", *data.counts], rows[:30] + [[f"and {len(rows) - 30} more"]] * (len(rows) > 30)))
     if data.is_imbalanced:
-        say(
-            f"The largest class has {max(data.counts['train']) / min(data.counts['train']):.0f} times the images of the smallest."
-        )
+        ratio = max(data.counts["train"]) / min(data.counts["train"])
+        say(f"The largest class has {ratio:.0f} times the images of the smallest.")
     for note in data.notes:
         say(note)
     for name, reason in data.skipped[:10]:

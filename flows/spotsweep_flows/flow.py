@@ -46,7 +46,7 @@ def run_flow(request: Request, sweep: Sweep, machines: Machines, tracker: Tracke
 
 
 def _as_task(name: str, work: Callable[[], T]) -> T:
-    return task(lambda: work(), name=name, cache_policy=NO_CACHE, persist_result=False)()
+    return task(name=name, cache_policy=NO_CACHE, persist_result=False)(lambda: work())()
 
 
 def _supervise(supervisors: Tasks, machines: Machines) -> None:

@@ -17,7 +17,7 @@ from spotsweep_aws.stack import Stack, offerings
 Market = Literal["spot", "on-demand"]
 
 AMI = "/aws/service/deeplearning/ami/{}/base-oss-nvidia-driver-gpu-amazon-linux-2023/latest/ami-id"
-# Dollars an hour in us-east-1 in July 2026, for when the Pricing API cannot be asked. Other regions are taken as double.
+# Dollars an hour in us-east-1 in July 2026, for when the Pricing API cannot be asked. Elsewhere, double.
 LIST_PRICES = {"g4dn.xlarge": 0.526, "g6.xlarge": 0.8048, "g5.xlarge": 1.006, "g6e.xlarge": 1.861}
 QUOTAS = {
     "G and VT": {"spot": "L-3819A6DF", "on-demand": "L-DB2E81BA"},
@@ -34,6 +34,9 @@ class Offer(BaseModel, frozen=True):
     price: float  # Dollars an hour, now.
     ceiling: float  # The on-demand price, which a spot price never passes.
     gpu: bool
+
+    def __str__(self) -> str:
+        return f"{self.market} {self.type} in {self.zone} at ${self.price:.3f} an hour"
 
 
 @dataclass(frozen=True)

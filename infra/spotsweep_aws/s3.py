@@ -82,7 +82,7 @@ class S3Store:
 
     def fetch(self, cache: Path) -> Path:
         """The local copy of what the address names, be it a folder or one object."""
-        exact = next(iter(self._objects(self._folder, PaginationConfig={"MaxItems": 1})), {})
+        exact: dict[str, Any] = next(iter(self._objects(self._folder, PaginationConfig={"MaxItems": 1})), {})
         if exact.get("Key") != self._folder:
             self.download(cache)
             return cache

@@ -171,9 +171,7 @@ class Slot:
             return False
         self._ladder, self._refusals, self._refused_since = [], [], None
         if self._ledger.record(launch.number, "instance", instance["InstanceId"]):
-            self._site.say(
-                f"Launched {instance['InstanceId']}: {offer.market} {offer.type} in {offer.zone} at ${offer.price:.3f} an hour."
-            )
+            self._site.say(f"Launched {instance['InstanceId']}: {offer}.")
         if not self._error:
             self._arm(launch, instance["InstanceId"])
         return True

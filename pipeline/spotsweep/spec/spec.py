@@ -38,7 +38,7 @@ class Planned:
 
 class Spec:
     def __init__(self, tree: Tree) -> None:
-        self._written = {key: {} if value is None else value for key, value in tree.items()}
+        self._written: Tree = {key: {} if value is None else value for key, value in tree.items()}
         self.space: Tree = space.parse(self._written)
         self.swept = list(dict.fromkeys(key for key, _ in space.axes(self.space)))
         for key in self.swept:

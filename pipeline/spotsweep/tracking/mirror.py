@@ -44,10 +44,10 @@ class Mirror:
             "spotsweep.version": header.version,
             "spotsweep.data": header.data.hash,
         }
-        runs = {run.data.tags.get("spotsweep.trial"): run for run in self._existing_runs()}
-        self._parent = runs.pop(None, None) or self._create(
-            config.name, header.created, {"spotsweep.folder": sweep.store.url}
-        )
+        runs = {run.data.tags.get("spotsweep.trial", ""): run for run in self._existing_runs()}
+        if "" not in runs:
+            runs[""] = self._create(config.name, header.created, {"spotsweep.folder": sweep.store.url})
+        self._parent = runs.pop("")
         self.run_id = self._parent.info.run_id
         self._children = {int(number): run for number, run in runs.items()}
         self._mirrored: dict[int, Trial] = {}

@@ -54,7 +54,7 @@ def warps(
     shear_deg: np.ndarray,
     scale: np.ndarray,
 ) -> np.ndarray:
-    """For `affine_grid`: the inverse of flipping, then shearing, rotating and scaling about the centre, then shifting."""
+    """For `affine_grid`: the inverse of a flip, then a shear, rotation and zoom about the centre, then a shift."""
     cos, sin, tan = np.cos(np.radians(rotate_deg)), np.sin(np.radians(rotate_deg)), np.tan(np.radians(shear_deg))
     inverse = np.array([[cos - sin * tan, cos * tan + sin], [-sin, cos]]) / scale
     inverse *= np.where([flip, vflip], -1, 1)[:, None]

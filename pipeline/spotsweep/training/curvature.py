@@ -12,8 +12,10 @@ TOLERANCE = 0.01
 def curvature(loss: Tensor, parameters: Sequence[Tensor]) -> dict[str, float | None]:
     """The gradient's norm, the Hessian's top eigenvalue, and the best step g'g / g'Hg, which is None if unbounded."""
 
-    def flat(output: Tensor, **options: bool) -> Tensor:
-        parts = torch.autograd.grad(output, parameters, retain_graph=True, materialize_grads=True, **options)
+    def flat(output: Tensor, create_graph: bool = False) -> Tensor:
+        parts = torch.autograd.grad(
+            output, parameters, retain_graph=True, materialize_grads=True, create_graph=create_graph
+        )
         return torch.cat([part.flatten() for part in parts])
 
     gradient = flat(loss, create_graph=True)

@@ -32,11 +32,11 @@ def claim_device(name: str, threads: int) -> torch.device:
     return device
 
 
-def half_precision(device: torch.device, convolutional: bool) -> torch.dtype | None:
+def half_precision(device: torch.device, suits_cpu: bool) -> torch.dtype | None:
     """The 16-bit type that speeds this kind of network up on this device, if there is one."""
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    if device.type == "cpu" and convolutional and torch.cpu.get_capabilities().get("avx512_bf16"):
+    if device.type == "cpu" and suits_cpu and torch.cpu.get_capabilities().get("avx512_bf16"):
         return torch.bfloat16
     return None
 

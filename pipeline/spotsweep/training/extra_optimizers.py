@@ -37,7 +37,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 class FullMatrix(Optimizer):
-    """Steps by (G + eps I)^(-1/2) g, where G sums the gradients' outer products (AdaGrad) or averages them (RMSProp)."""
+    """Steps by (G + eps I)^(-1/2) g, where G sums (AdaGrad) or averages (RMSProp) the gradients' outer products."""
 
     MAX_PARAMETERS = 2_000  # Each step decomposes a square matrix of this side.
     EPSILON = 1e-8

@@ -1,5 +1,6 @@
 """Any model, with the normalisation and the noise that surround it."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,7 +34,7 @@ class Network(nn.Module):
             mean, std = (own["mean"], own["std"]) if recipe.model.is_pretrained else ([*mean] * copies, [*std] * copies)
         self.register_buffer("scale", 1 / torch.tensor(std).view(1, -1, 1, 1), persistent=False)
         self.register_buffer("offset", -torch.tensor(mean).view(1, -1, 1, 1) * self.scale, persistent=False)
-        self._choose_layout()
+        self._probe()
         if self.frozen:
             self.body.requires_grad_(False)
             self.classifier().requires_grad_(True)
@@ -75,27 +76,36 @@ class Network(nn.Module):
         return is_norm or any(word in leaf for word in ("bias", "pos_embed", "token"))
 
     @torch.no_grad()
-    def _choose_layout(self) -> None:
-        """Channels-last is faster, but a model that calls `view` cannot take it."""
+    def _probe(self) -> None:
+        """Check the model's output, and find the fastest way in which it can run."""
         self.eval()
         probe = torch.zeros(2, self.shape.channels, *self.shape.size)
         self.layout = torch.contiguous_format
-        logits = self(probe)
+        convolutions = [layer for layer in self.body.modules() if isinstance(layer, nn.Conv2d)]
+        widths: list[int] = []
+        with ExitStack() as hooks:
+            for layer in (layer for layer in convolutions if layer.stride != (1, 1)):
+                hooks.enter_context(
+                    layer.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[3]))
+                )
+            logits = self(probe)
+        # Only convolutions gain from it, and oneDNN gives a strided one garbage gradients on an input one pixel wide.
+        self.suits_cpu_bfloat16 = bool(convolutions) and 1 not in widths
         if getattr(logits, "shape", None) != (2, self.shape.classes):
             gave = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise BadInput(
                 f"model.name: for 2 images it must give logits of shape (2, {self.shape.classes}), not {gave}."
             )
-        if any(isinstance(layer, nn.Conv2d) for layer in self.body.modules()):
+        if convolutions:
             try:
                 self._set_layout(torch.channels_last)
                 self(probe)
-            except RuntimeError:
+            except RuntimeError:  # It calls `view`.
                 self._set_layout(torch.contiguous_format)
 
     def _set_layout(self, layout: torch.memory_format) -> None:
         self.layout = layout
-        self.body.to(memory_format=layout)  # type: ignore[call-overload]
+        self.body.to(memory_format=layout)
 
     def _dense_layers(self) -> list[nn.Module]:
         if self.recipe.model.timm_name:

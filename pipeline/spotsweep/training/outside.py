@@ -33,12 +33,16 @@ def user_function(reference: str, files: Path) -> Callable[..., Any]:
 def timm_model(model: Model, shape: Shape, files: Path) -> nn.Module:
     import timm
 
-    _check_timm_name(str(model.timm_name))
+    _check_timm_name(name := str(model.timm_name))
     weights = {"file": str(files / travelling_name(model.name)), "custom_load": False}
-    options = {"pretrained": model.is_pretrained, "pretrained_cfg_overlay": weights, "num_classes": shape.classes}
-    if getattr(timm.get_pretrained_cfg(model.timm_name), "fixed_input_size", False):
+    options: dict[str, Any] = {
+        "pretrained": model.is_pretrained,
+        "pretrained_cfg_overlay": weights,
+        "num_classes": shape.classes,
+    }
+    if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
         options["img_size"] = shape.size
-    return timm.create_model(model.timm_name, **(options | model.args))
+    return timm.create_model(name, **(options | model.args))
 
 
 def _check_timm_name(name: str) -> None:

@@ -56,7 +56,7 @@ def _factors(
 ) -> list[tuple[nn.Parameter, float]]:
     if not isinstance(given, dict):
         return [(weight, given) for weight in weights.values() if given]
-    factors = {}
+    factors: dict[str, float] = {}
     for layer in sorted(given, key=len):  # The most specific name wins.
         if not (names := [name for name in weights if is_under(name, layer)]):
             layers = dict.fromkeys(name.partition(".")[0] for name in weights)

@@ -28,7 +28,7 @@ class Stepper:
         self._peaks = [[group["lr"] for group in optimizer.param_groups] for optimizer in self._optimizers]
         self._parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         mixed = network.recipe.train.precision == "mixed"
-        self._half = half_precision(device, network.layout == torch.channels_last) if mixed else None
+        self._half = half_precision(device, network.suits_cpu_bfloat16) if mixed else None
         self._scaler = torch.amp.GradScaler(enabled=self._half == torch.float16)
 
     def step(self, chunks: Iterable[Chunk], count: int, lr_factor: float) -> Tensor:

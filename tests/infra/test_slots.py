@@ -1,0 +1,191 @@
+import os
+import random
+
+import pytest
+from botocore.exceptions import ClientError
+from moto import mock_aws
+
+from simulation import Faults, Simulation, deployed
+from spotsweep_aws import reaper
+from spotsweep_aws.account import as_tags, tags_of
+from spotsweep_aws.budget import Budget, spending
+from spotsweep_aws.errors import CloudError
+from spotsweep_aws.ledger import Ledger
+
+SCHEDULES = int(os.environ.get("FAULT_SCHEDULES", 12))
+
+
+@pytest.fixture(scope="module")
+def stack():
+    with pytest.MonkeyPatch.context() as patch, mock_aws():
+        patch.delenv("AWS_ENDPOINT_URL")
+        yield deployed()
+
+
+@pytest.fixture
+def simulate(stack):
+    made = []
+    yield lambda *arguments, **settings: made.append(Simulation(stack, *arguments, **settings)) or made[-1]
+    for simulation in made:  # So that one failure does not fail the tests after it.
+        simulation.tick(10**6)
+        reaper.reap(simulation.plain, stack, all_volumes=True)
+
+
+def launches(simulation):
+    return [launch for launch in Ledger(simulation.store).launches() if launch.instance]
+
+
+def boot(simulation):
+    (slot,) = simulation.slots()
+    while not any(launch.booted for launch in launches(simulation)[-1:] if not launch.stopped):
+        slot.step()
+        simulation.tick()
+    return slot
+
+
+@pytest.mark.parametrize("seed", range(SCHEDULES))
+def test_any_faults_end_in_exactly_the_trials_within_the_cap_and_with_nothing_left(simulate, seed):
+    pick = random.Random(seed).choice
+    faults = Faults(
+        throttling=pick([0, 0.05]),
+        lost_reply=pick([0, 0.05]),
+        death=pick([0, 0.01, 0.03]),
+        cancel=pick([0, 0, 0, 0.01]),
+        reclaim=pick([0, 0.5, 0.7]),
+        no_capacity=pick([0, 0.6]),
+        lag=pick([0, 60]),
+    )
+    budget = Budget(pick([0.3, 10, 10, 10]), 5, pick([1, 1, 2]))
+    simulation = simulate(faults, seed, budget, trials=3)
+    ending = simulation.control()
+    assert set(simulation.finished.values()) <= {0, 1}
+    assert (
+        ending == "finished" or (ending == "cancelled" and faults.cancel) or (ending == "budget" and budget.dollars < 1)
+    )
+    assert not reaper.instances(simulation.plain, simulation.stack)
+    assert len({tags_of(each)["spotsweep:launch"] for each in simulation.instances()}) == len(simulation.instances())
+    simulation.tick(3600 * (6 if budget.dollars > 1 else 1) if simulation.leftovers() else 0)
+    reaper.reap(simulation.plain, simulation.stack)
+    assert simulation.leftovers() == []
+    assert simulation.bill() <= budget.dollars
+
+
+def test_a_launch_is_the_cheapest_spot_with_imdsv2_and_all_the_tags(simulate):
+    simulation = simulate(Faults())
+    assert (simulation.control(), simulation.leftovers()) == ("finished", [])
+    (launch,), (instance,) = launches(simulation), simulation.instances()
+    assert (launch.order.offer.market, instance["InstanceType"]) == ("spot", "g4dn.xlarge")
+    assert launch.order.request["MetadataOptions"]["HttpTokens"] == "required"
+    assert tags_of(instance).items() >= {"team": "vision", "cost": "a1", "spotsweep:stack": "spotsweep"}.items()
+    assert spending([launch], simulation.now)["cost_usd"] == pytest.approx(simulation.bill(), rel=0.05)
+
+
+def test_without_spot_capacity_it_falls_back_to_on_demand(simulate):
+    simulation = simulate(Faults())
+    simulation.strict.refusal = lambda market, *_: "InsufficientInstanceCapacity" if market == "spot" else None
+    assert (simulation.control(), [launch.order.offer.market for launch in launches(simulation)]) == (
+        "finished",
+        ["on-demand"],
+    )
+
+
+@pytest.mark.parametrize("changes_zone", [False, True])
+def test_the_volume_is_reattached_in_its_zone_and_replaced_in_another(simulate, changes_zone):
+    simulation = simulate(Faults(reclaim=1))
+    boot(simulation)
+    simulation.faults.reclaim, home = 0, launches(simulation)[0].order.offer.zone
+    simulation.strict.refusal = lambda _, __, zone: "Unsupported" if changes_zone and zone == home else None
+    assert (simulation.control(), simulation.leftovers()) == ("finished", [])
+    first, second = launches(simulation)
+    assert (first.end.reason, first.volume.new) == ("reclaimed", True)
+    assert (second.volume.id != first.volume.id, second.volume.new) == (changes_zone, changes_zone)
+
+
+@pytest.mark.parametrize("budget", [Budget(0.4, 5, 1), Budget(10, 0.5, 2)])
+def test_a_budget_stops_the_sweep_and_a_larger_one_resumes_it(simulate, budget):
+    simulation = simulate(Faults(), budget=budget, trials=30)
+    assert (simulation.control(), simulation.leftovers()) == ("budget", [])
+    assert (
+        simulation.bill() <= budget.dollars and spending(launches(simulation), simulation.now)["hours"] <= budget.hours
+    )
+    simulation.trials = 31 - len(simulation.pending())
+    object.__setattr__(simulation.plan, "budget", Budget(10, 5, budget.instances))
+    assert simulation.control() == "finished"
+
+
+def test_aws_removes_everything_within_the_cap_when_the_controller_never_returns(simulate):
+    simulation = simulate(Faults(), budget=Budget(0.5, 5, 1), trials=99)
+    simulation.strict.refusal = lambda market, *_: "InsufficientInstanceCapacity" if market == "spot" else None
+    boot(simulation)
+    simulation.world._advance = lambda *_: None  # The machine hangs, its own timer included.
+    for _ in range(100):
+        simulation.tick(60)
+    assert simulation.leftovers() == []
+    assert 0.4 < simulation.bill() <= 0.5
+
+
+@pytest.mark.parametrize(
+    ("faults", "cause", "count"),
+    [
+        (Faults(no_capacity=1, refusal="VcpuLimitExceeded"), "L-3819A6DF.*L-DB2E81BA", 0),
+        (Faults(no_capacity=1), "no g6.xlarge or g4dn.xlarge to give", 0),
+        (Faults(errors={"RunInstances": "UnauthorizedOperation"}), "UnauthorizedOperation", 0),
+        (Faults(ending="Client.InternalError"), "KMS", 1),
+        (Faults(ending="Client.InstanceInitiatedShutdown"), "while booting.\nthe last words", 1),
+    ],
+)
+def test_what_a_retry_cannot_cure_stops_with_its_cause(simulate, faults, cause, count):
+    simulation = simulate(faults)
+    with pytest.raises(CloudError, match=cause):
+        simulation.control()
+    assert (len(simulation.instances()), simulation.leftovers()) == (count, [])
+
+
+def test_an_instance_that_cannot_be_given_its_schedule_is_terminated(simulate):
+    simulation = simulate(Faults(errors={"CreateSchedule": "AccessDeniedException"}))
+    with pytest.raises(ClientError, match="AccessDenied"):
+        simulation.control()
+    assert (len(simulation.instances()), simulation.leftovers()) == (1, [])
+
+
+def test_expired_credentials_leave_the_instance_at_work(simulate):
+    simulation = simulate(Faults())
+    slot, simulation.faults.errors = boot(simulation), {"DescribeInstances": "RequestExpired"}
+    with pytest.raises(ClientError, match="RequestExpired"):
+        slot.step()
+    simulation.faults.errors = {}
+    assert (simulation.control(), len(simulation.instances())) == ("finished", 1)
+
+
+def test_two_controllers_launch_one_instance(simulate):
+    simulation = simulate(Faults(lag=60))
+    slots = simulation.slots() + simulation.slots()
+    while slots := [slot for slot in slots if not slot.step()]:
+        simulation.tick()
+    assert (simulation.pending(), len(simulation.instances()), simulation.leftovers()) == ([], 1, [])
+
+
+def test_stopping_terminates_the_instance_and_keeps_its_volume_for_the_resume(simulate):
+    simulation = simulate(Faults())
+    boot(simulation).stop()
+    assert not reaper.instances(simulation.plain, simulation.stack)
+    assert simulation.control() == "finished"
+    assert len({launch.volume.id for launch in launches(simulation)}) == 1
+
+
+def test_reap_touches_only_what_is_ours_and_overdue(simulate):
+    simulation = simulate(Faults())
+    boot(simulation)
+    ec2, ours, strangers = simulation.plain.client("ec2"), simulation.leftovers(), []
+    for tags in ({"spotsweep:stack": "other"}, {"Name": "spotsweep"}):
+        tagging = [{"ResourceType": "instance", "Tags": as_tags(tags | {"spotsweep:deadline": "0"})}]
+        strangers += ec2.run_instances(ImageId="ami-1", MinCount=1, MaxCount=1, TagSpecifications=tagging)["Instances"]
+    assert (reaper.reap(simulation.plain, simulation.stack), simulation.leftovers()) == ([], ours)
+    simulation.now += 10**5
+    reaper.reap(simulation.plain, simulation.stack)
+    assert simulation.leftovers() == []
+    assert sum(each["State"]["Name"] == "running" for each in simulation.instances()) == 2
+
+
+def test_botocore_does_not_retry_a_launch(simulate):
+    assert simulate(Faults()).aws.client("ec2", retry=False).meta.config.retries["total_max_attempts"] == 1

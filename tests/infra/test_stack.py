@@ -1,0 +1,84 @@
+import pytest
+from botocore.stub import Stubber
+from cfnlint.decode import cfn_yaml
+
+from spotsweep_aws.account import Aws
+from spotsweep_aws.errors import BadSetup, CloudError
+from spotsweep_aws.rehearsal.connect import dummy_session
+from spotsweep_aws.stack import TEMPLATE, Stack, deploy, destroy, find_stack
+
+RESOURCES = cfn_yaml.load(TEMPLATE)["Resources"]
+
+
+def of_type(kind):
+    return {name: resource for name, resource in RESOURCES.items() if resource["Type"] == kind}
+
+
+def described(status):
+    stack = {"StackName": "s", "CreationTime": 0, "StackStatus": status, "Description": "spotsweep"}
+    return {"Stacks": [stack | {"Parameters": [{"ParameterKey": "Zones", "ParameterValue": "a,b,c"}]}]}
+
+
+def test_the_template_keeps_its_security_promises():
+    """Checked on the template, since moto drops many of these settings."""
+    assert len(TEMPLATE.read_bytes()) <= 51_200
+    assert "SecurityGroupIngress" not in RESOURCES["WorkerGroup"]["Properties"]
+    assert not of_type("AWS::EC2::NatGateway")
+    assert all(
+        each["Condition"] == "Private"
+        for each in of_type("AWS::EC2::VPCEndpoint").values()
+        if each["Properties"]["VpcEndpointType"] != "Gateway"
+    )
+    assert RESOURCES["Key"]["Properties"]["EnableKeyRotation"]
+    assert all("'Key', 'Arn'" in str(RESOURCES[name]) for name in ("Bucket", "Repository"))
+    assert {RESOURCES[name]["DeletionPolicy"] for name in ("Key", "Bucket")} == {"RetainExceptOnCreate"}
+    assert all("PermissionsBoundary" in role["Properties"] for role in of_type("AWS::IAM::Role").values())
+    for role, subject in (("RunRole", "RunSubject"), ("DeployRole", "DeploySubject")):
+        (trust,) = RESOURCES[role]["Properties"]["AssumeRolePolicyDocument"]["Statement"]
+        assert trust["Condition"]["StringEquals"]["token.actions.githubusercontent.com:sub"] == {"Ref": subject}
+
+
+def test_deploying_again_changes_nothing_and_two_stacks_share_nothing(moto):
+    first, (second, _) = find_stack(moto, "spotsweep"), deploy(moto, "other", {"Network": "private"}, {"team": "a"})
+    assert deploy(moto, "other", {}, {}) == (second, False)
+    assert not set(first.outputs.values()) & set(second.outputs.values())
+    subnets = list(moto.each("ec2", "describe_subnets", "Subnets", SubnetIds=first.outputs["Subnets"].split(",")))
+    assert len({subnet["AvailabilityZone"] for subnet in subnets}) == 3
+    own, _ = deploy(moto, "own", {"SubnetIds": subnets[0]["SubnetId"]}, {})
+    assert (own.outputs["Subnets"], own.parameters["VpcId"]) == (subnets[0]["SubnetId"], subnets[0]["VpcId"])
+    with pytest.raises(BadSetup, match="spotsweep deploy --stack missing"):
+        find_stack(moto, "missing")
+
+
+def test_a_failed_update_shows_its_first_cause():
+    aws = Aws(dummy_session())
+    events = [
+        ("UPDATE_FAILED", "cancelled"),
+        ("UPDATE_FAILED", "not authorized"),
+        ("UPDATE_IN_PROGRESS", "User Initiated"),
+        ("UPDATE_FAILED", "old"),
+    ]
+    common = {"StackId": "s", "EventId": "e", "StackName": "s", "Timestamp": 0, "LogicalResourceId": "Key"}
+    with Stubber(aws.client("cloudformation")) as stubs:
+        stubs.add_response("describe_stacks", described("CREATE_COMPLETE"))
+        stubs.add_response("update_stack", {})
+        stubs.add_response("describe_stacks", described("UPDATE_ROLLBACK_COMPLETE"))
+        stubs.add_response(
+            "describe_stack_events",
+            {"StackEvents": [common | {"ResourceStatus": s, "ResourceStatusReason": r} for s, r in events]},
+        )
+        with pytest.raises(CloudError, match="Key: not authorized"):
+            deploy(aws, "s", {}, {})
+
+
+@pytest.mark.parametrize("delete_data", [False, True])
+def test_destroy_keeps_the_bucket_and_its_key_unless_told_otherwise(moto, delete_data):
+    stack = find_stack(moto, "spotsweep")
+    moto.client("s3").put_object(Bucket=stack.outputs["Bucket"], Key="sweeps/a/sweep.json", Body=b"{}")
+    key = moto.client("kms").create_key()["KeyMetadata"]["Arn"]  # moto cannot describe a stack's key.
+    with Stubber(moto.client("cloudformation")) as stubs:  # Nor can it delete the VPC.
+        stubs.add_response("delete_stack", {})
+        stubs.add_client_error("describe_stacks", "ValidationError", "Stack with id spotsweep does not exist")
+        destroy(moto, Stack("spotsweep", stack.outputs | {"Key": key}, {}, {}), delete_data=delete_data)
+    assert bool(moto.client("s3").list_buckets()["Buckets"]) != delete_data
+    assert moto.client("kms").describe_key(KeyId=key)["KeyMetadata"]["Enabled"] != delete_data

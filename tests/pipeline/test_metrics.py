@@ -1,0 +1,155 @@
+import io
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import special, stats
+from sklearn import metrics as reference
+from sklearn.calibration import calibration_curve
+
+from spotsweep.evaluation import metrics
+from spotsweep.evaluation.classifier import calibrated, combine
+from spotsweep.evaluation.decision import Judge, fit_temperature, misses_allowed
+from spotsweep.evaluation.intervals import bootstrap, class_intervals, mean_interval, wilson
+from spotsweep.evaluation.spreadsheet import write_rows
+from spotsweep.evaluation.verdict import verdict
+from spotsweep.records import Objective
+from spotsweep.spec.recipe import Recipe
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # scikit-learn, about absent classes.
+
+
+@st.composite
+def outcomes(draw):
+    """Labels and logits, with two classes, an absent class and tied images among them."""
+    classes, random = draw(st.integers(2, 5)), np.random.default_rng(draw(st.integers(0, 999)))
+    labels = np.array([0, 1, *random.integers(max(2, classes - draw(st.booleans())), size=draw(st.integers(0, 60)))])
+    distinct = random.normal(size=(draw(st.sampled_from([3, 100])), classes)) * 2
+    return labels, distinct[random.integers(len(distinct), size=len(labels))]
+
+
+@given(outcomes())
+def test_rates_agree_with_scikit_learn(outcome):
+    labels, logits = outcome
+    decisions, every = logits.argmax(1), list(range(logits.shape[1]))
+    counts = metrics.Counts.of(labels, decisions, len(every))
+    tn, fp, fn, tp = reference.multilabel_confusion_matrix(labels, decisions, labels=every).reshape(-1, 4).T
+    np.testing.assert_array_equal([counts.tn, counts.fp, counts.fn, counts.tp], [tn, fp, fn, tp])
+    expected = reference.precision_recall_fscore_support(labels, decisions, labels=every, zero_division=np.nan)
+    rates = counts.rates()
+    np.testing.assert_allclose([rates["precision"], rates["recall"], rates["f1"]], expected[:3])
+    specificity = [reference.recall_score(labels != label, decisions != label) for label in every]
+    np.testing.assert_allclose(
+        [rates["specificity"], 1 - rates["fpr"], 1 - rates["fnr"]], [specificity, specificity, expected[1]]
+    )
+
+
+@given(outcomes())
+def test_scores_agree_with_scikit_learn(outcome):
+    labels, logits = outcome
+    decisions, probabilities, every = logits.argmax(1), special.softmax(logits, 1), list(range(logits.shape[1]))
+    positive = 1 if len(every) == 2 else None
+    expected = {
+        "accuracy": reference.accuracy_score(labels, decisions),
+        "balanced_accuracy": reference.balanced_accuracy_score(labels, decisions),
+        "f1": reference.f1_score(labels, decisions, average="binary" if positive else "macro"),
+        "loss": reference.log_loss(labels, probabilities, labels=every),
+        "auc": np.mean([reference.roc_auc_score(labels == label, probabilities[:, label]) for label in set(labels)]),
+    }
+    assert {name: metrics.score(name, labels, logits, decisions, positive) for name in expected} == pytest.approx(
+        expected
+    )
+    brier = reference.brier_score_loss(labels, probabilities, labels=every, scale_by_half=False)
+    assert metrics.brier(labels, probabilities) == pytest.approx(brier)
+
+
+@given(outcomes())
+def test_calibration_error_agrees_with_scikit_learn_and_scipy(outcome):
+    labels, probabilities = outcome[0], special.softmax(outcome[1], 1)
+    right, confidence = probabilities.argmax(1) == labels, probabilities.max(1)
+    expected = calibration_curve(right, confidence, n_bins=15, pos_label=True)
+    np.testing.assert_allclose(metrics.reliability(labels, probabilities)[:2], expected[::-1])
+    gaps = stats.binned_statistic(confidence, confidence - right, "sum", bins=15, range=(0, 1)).statistic
+    assert metrics.ece(labels, probabilities) == pytest.approx(np.abs(gaps).sum() / len(labels))
+
+
+@given(outcomes(), st.integers(2, 5))
+def test_a_bag_averages_probabilities_and_its_error_splits_exactly(outcome, count):
+    labels, logits = outcome
+    members = logits + np.random.default_rng(0).normal(size=(count, *logits.shape))
+    probabilities = special.softmax(members, 2)
+    np.testing.assert_allclose(calibrated(combine(list(members)), [0], 1), probabilities.mean(0))
+    parts = metrics.bias_and_variance(labels, probabilities)
+    assert parts["members_brier"] == pytest.approx(parts["squared_bias"] + parts["variance"], abs=1e-12)
+
+
+@given(st.integers(1, 500), st.floats(0, 1))
+def test_intervals_agree_with_scipy(total, share):
+    hits = round(share * total)
+    assert wilson(hits, total) == pytest.approx(stats.binomtest(hits, total).proportion_ci(method="wilson"), abs=1e-9)
+
+
+def test_the_interval_of_balanced_accuracy_covers_the_truth():
+    random, truth, labels, covered = np.random.default_rng(0), np.array([0.95, 0.7]), np.repeat([0, 1], [200, 25]), []
+    for _ in range(1000):
+        counts = metrics.Counts.of(labels, np.where(random.random(225) < truth[labels], labels, 1 - labels), 2)
+        low, high = mean_interval(counts.rates()["recall"], class_intervals(counts)["recall"])
+        covered.append(low <= truth.mean() <= high)
+    assert np.mean(covered) == pytest.approx(0.95, abs=0.02)
+
+
+def test_resampling_groups_counts_each_group_once():
+    values = np.random.default_rng(0).normal(size=60)
+    expected = stats.bootstrap([values], np.mean, method="percentile", rng=0).confidence_interval
+    copies = np.repeat(values, 10)
+    assert bootstrap(lambda rows: copies[rows].mean(), np.repeat(np.arange(60), 10)) == pytest.approx(
+        expected, abs=0.03
+    )
+
+
+def test_the_temperature_that_made_the_labels_is_found():
+    random = np.random.default_rng(0)
+    logits = random.normal(size=(20_000, 4)) * 5
+    assert fit_temperature(logits, (logits / 2.5 + random.gumbel(size=logits.shape)).argmax(1)) == pytest.approx(
+        2.5, rel=0.03
+    )
+
+
+def test_a_flawless_validation_split_does_not_make_the_model_certain():
+    logits = np.tile([[2.0, 0], [0, 2.0]], (10, 1))
+    assert 0.9 < calibrated(logits, [0], fit_temperature(logits, np.tile([0, 1], 10))).max() < 0.99
+
+
+def test_the_fewest_images_that_can_show_a_target():
+    assert [misses_allowed(*case) for case in [(28, 0.1), (29, 0.1), (148, 0.02), (149, 0.02)]] == [-1, 0, -1, 0]
+
+
+@pytest.mark.parametrize("images", [29, 100, 500])
+@pytest.mark.parametrize("target", [{"min_recall": 0.9}, {"max_fpr": 0.1}])
+def test_a_working_point_keeps_its_promise_95_times_in_100(images, target):
+    judge, random = Judge(Objective(metric="recall", positive=1, **target), [1, 1], "none"), np.random.default_rng(0)
+    labels, kept = np.repeat([0, 1], images), []
+    for _ in range(4000):
+        bias = judge.bias(np.stack([np.zeros(2 * images), random.normal(2 * labels)], 1), labels)
+        threshold = bias[0] - bias[1]
+        kept.append(stats.norm.sf(threshold, 2) >= 0.9 if "min_recall" in target else stats.norm.sf(threshold) <= 0.1)
+    assert 0.945 <= np.mean(kept) < 0.985
+
+
+@pytest.mark.parametrize(
+    ("train", "val", "images", "name"),
+    [
+        (1, 0.8, 1000, "overtrained"),
+        (0.7, 0.69, 1000, "undertrained"),
+        (0.97, 0.95, 1000, "well fitted"),
+        (1, 0.9, 10, "well fitted"),
+    ],
+)
+def test_verdicts(train, val, images, name):
+    assert verdict(train, val, images, Recipe()).name == name
+
+
+def test_text_stays_text_in_a_spreadsheet():
+    write_rows(text := io.StringIO(), [["=1+1", "@a", "-1", "-1+2", "a=b", -0.5]])
+    assert text.getvalue() == "'=1+1,'@a,-1,'-1+2,a=b,-0.5\n"

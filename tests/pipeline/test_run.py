@@ -1,0 +1,254 @@
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import timm
+import torch
+
+from spotsweep.errors import BadInput
+from spotsweep.spec.recipe import Augment, Optimizer, Recipe, Regularize, travelling_name
+from spotsweep.spec.shape import Shape
+from spotsweep.store import FolderStore
+from spotsweep.training import run as run_module
+from spotsweep.training.checkpoint import as_safetensors, pack, unpack, weights_sha256
+from spotsweep.training.curvature import curvature
+from spotsweep.training.device import claim_device
+from spotsweep.training.epoch import plan_epoch
+from spotsweep.training.export import to_onnx
+from spotsweep.training.images import Images
+from spotsweep.training.run import Bench, Run
+from support import picture
+
+TIMM = "timm/test_resnet.r160_in1k"
+USER_CODE = """
+import torch
+from torch import nn
+
+class Viewing(nn.Module):
+    def __init__(self, channels, size, classes, units=4):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(channels, units, 3, padding=1), nn.Linear(units * size[0] * size[1], classes)
+
+    def forward(self, images):
+        return self.head(self.conv(images).relu().view(images.shape[0], -1))
+
+def linear(channels, size, classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(channels * size[0] * size[1], classes))
+
+def adamax(parameters, lr, eps=1e-8):
+    return torch.optim.Adamax(parameters, lr, eps=eps)
+"""
+FAMILIES = {
+    "mlp": {"name": "mlp", "width": 6},
+    "cnn": {"name": "cnn", "width": 4},
+    "resnet9": {"name": "resnet9", "width": 2},
+    "timm": {"name": TIMM},
+    "frozen": {"name": TIMM, "freeze": "backbone"},
+    "own": {"name": "own.py:Viewing"},
+}
+CHANGES = [
+    *(
+        ("augment", {key: True if key.endswith("flip") else 20 if "deg" in key else 0.5})
+        for key in Augment.model_fields
+    ),
+    *(("regularize", {key: 0.2}) for key in Regularize.model_fields if key != "dropout_kind"),
+    ("regularize", {"dropout": 0.2, "dropout_kind": "gaussian"}),
+    *(("optimizer", {"name": name}) for name in ("sgd", "momentum", "nesterov", "adagrad", "rmsprop", "adam", "muon")),
+    *(("optimizer", {key: 0.5}) for key in ("lr", "momentum", "beta2", "weight_decay", "warmup")),
+    *(("optimizer", {"schedule": schedule}) for schedule in ("constant", "cosine", "step")),
+    ("optimizer", {"name": "own.py:adamax"}),
+    ("optimizer", {"name": "own.py:adamax", "args": {"eps": 0.1}}),
+    ("train", {"batch_size": 7}),
+    ("train", {"batch_size": "full"}),
+    ("balance", "oversample"),
+    ("balance", "weights"),
+]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    files = FolderStore(tmp_path_factory.mktemp("files"))
+    files.put(travelling_name("own.py:any"), USER_CODE.encode())
+    torch.manual_seed(0)
+    files.put(travelling_name(TIMM), as_safetensors(timm.create_model(TIMM[5:], zero_init_last=False).state_dict()))
+    return Bench(Shape(3, (8, 12), 3, [0.3] * 3, [0.2] * 3), *splits(claim_device("cpu", 1)), files.root, files.root)
+
+
+def splits(device):
+    for start, labels in ((0, np.array([0] * 12 + [1] * 6 + [2] * 3)), (50, np.arange(6) % 3)):
+        pixels = np.stack([picture(label, start + index, (8, 12)) for index, label in enumerate(labels)])
+        yield Images(pixels, labels, device)
+
+
+def start(bench, model, merit=None, **sections):
+    rising = itertools.count()
+    recipe = Recipe(model=model, **sections | {"train": {"epochs": 2, "batch_size": 10} | sections.get("train", {})})
+    return Run(recipe, bench, 1, merit or (lambda _: next(rising)))
+
+
+def finish(run):
+    while not run.done:
+        run.advance(lambda: False)
+    assert not run.progress.diverged
+    return weights_sha256({key: value.cpu() for key, value in run.network.state_dict().items()})
+
+
+def resumed(bench, model, steps, **sections):
+    run = start(bench, model, **sections)
+    while run.position < steps and not run.done:
+        run.advance(lambda: True)
+    state, run = pack(run.state_dict()), start(bench, model, **sections)
+    run.load_state_dict(unpack(state))
+    return run
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_setting_changes_the_weights_and_resumes_exactly(bench, family):
+    model = FAMILIES[family]
+    seen = {finish(start(bench, model)): "the defaults"}
+    for index, (section, change) in enumerate(CHANGES):
+        weights = finish(start(bench, model, **{section: change}))
+        assert weights not in seen, f"{change} gives the weights of {seen[weights]}"
+        assert finish(resumed(bench, model, 1 + 2 * (index % 2), **{section: change})) == weights, change
+        seen[weights] = change
+
+
+def test_every_optimizer_setting_is_covered_above():
+    changed = {key for section, change in CHANGES if section == "optimizer" for key in change}
+    assert set(Optimizer.model_fields) - changed == {"full_matrix"}
+
+
+@pytest.mark.parametrize("name", ["adagrad", "rmsprop"])
+def test_full_matrix_resumes_exactly(bench, name):
+    model, optimizer = (
+        {"name": "mlp", "depth": 1, "width": 1, "activation": "tanh"},
+        {"name": name, "full_matrix": True},
+    )
+    weights = finish(start(bench, model, optimizer=optimizer))
+    assert (
+        finish(resumed(bench, model, 3, optimizer=optimizer))
+        == weights
+        != finish(start(bench, model, optimizer={"name": name}))
+    )
+
+
+@pytest.mark.parametrize("family", ["mlp", "cnn", "resnet9"])
+def test_depth_width_and_activation_change_a_built_in_model(bench, family):
+    changes = [{}, {"depth": 3}, {"width": 5}, {"activation": "gelu"}]
+    assert len({finish(start(bench, FAMILIES[family] | change)) for change in changes}) == 4
+
+
+def test_dropout_is_refused_where_it_has_nowhere_to_act(bench):
+    with pytest.raises(BadInput, match=r"regularize\.dropout"):
+        start(bench, {"name": "own.py:linear"}, regularize={"dropout": 0.1})
+
+
+@pytest.mark.parametrize("batch_size", [20, 1000])
+def test_a_last_batch_of_one_and_a_batch_larger_than_the_data_train(bench, batch_size):
+    run = start(bench, FAMILIES["timm"], train={"batch_size": batch_size})
+    finish(run)
+    assert run.position == 2
+
+
+def test_accumulating_the_full_batch_equals_one_large_batch(bench, monkeypatch):
+    monkeypatch.setattr(Shape, "chunk", 4)
+    runs = [
+        start(bench, FAMILIES["mlp"], optimizer={"name": "sgd"}, train={"batch_size": size}) for size in ("full", 21)
+    ]
+    for run in runs:
+        finish(run)
+    torch.testing.assert_close(runs[0].kept, runs[1].kept)
+
+
+def test_a_frozen_backbone_stays_as_it_was(bench):
+    run = start(bench, FAMILIES["frozen"], augment={"rotate_deg": 10})
+    before = {key: value.clone() for key, value in run.network.body.state_dict().items()}
+    finish(run)
+    assert {key for key, value in run.network.body.state_dict().items() if not torch.equal(value, before[key])} == {
+        "fc.weight",
+        "fc.bias",
+    }
+
+
+def test_features_computed_once_train_the_same_classifier(bench, monkeypatch):
+    settings = {
+        "augment": {"flip": True, "vflip": True},
+        "optimizer": {"name": "sgd"},
+        "train": {"precision": "float32"},
+    }
+    finish(quick := start(bench, FAMILIES["frozen"], **settings))
+    monkeypatch.setattr(run_module, "can_reuse_features", lambda *_: False)
+    finish(plain := start(bench, FAMILIES["frozen"], **settings))
+    torch.testing.assert_close(quick.kept, plain.kept, atol=1e-4, rtol=1e-4)
+
+
+def test_early_stopping_waits_its_patience_and_keeps_the_best_epoch(bench):
+    merits, weights = iter([0.5, 0.7, 0.6, 0.65, 0.69, 0.9]), []
+    run = start(bench, FAMILIES["mlp"], lambda _: next(merits), train={"epochs": 9, "patience": 2})
+    while not run.done:
+        run.advance(lambda: False)
+        weights.append(weights_sha256(run.network.body.state_dict()))
+    assert (len(weights), weights_sha256(run.kept)) == (5, weights[1])
+
+
+@pytest.mark.parametrize("balance", ["oversample", "weights"])
+def test_balancing_evens_the_classes_out(bench, balance):
+    labels = np.repeat([0, 1, 2], [5000, 900, 100])
+    _, draws = plan_epoch(Recipe(balance=balance), bench.shape, labels, np.arange(6000), 0)
+    assert np.bincount(draws["label"], draws.get("weight")) == pytest.approx([2000] * 3, rel=0.06)
+
+
+@pytest.mark.parametrize("family", ["mlp", "cnn", "resnet9", "timm"])
+def test_an_epoch_neither_reads_from_the_device_nor_mixes_in_host_tensors(bench, family):
+    """The meta device raises on both."""
+    train, val = splits(torch.device("meta"))
+    sections = {section: {} for section in ("augment", "regularize")}
+    for section, change in CHANGES:
+        sections.get(section, {}).update(change if section in sections else {})
+    run = start(
+        replace(bench, train=train, val=val),
+        FAMILIES[family],
+        optimizer={"name": "muon"},
+        balance="weights",
+        **sections,
+    )
+    assert (run.descend(lambda: False).device.type, run.position) == ("meta", 2)
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("resident_share", [0.3, 0])
+def test_a_gpu_trains_and_resumes(bench, family, resident_share, monkeypatch):
+    monkeypatch.setattr("spotsweep.training.images.RESIDENT_SHARE", resident_share)
+    train, val = splits(claim_device("cuda:0", 1))
+    on_gpu, settings = (
+        replace(bench, train=train, val=val),
+        {"augment": {"flip": True, "shift": 0.1}, "optimizer": {"name": "momentum"}},
+    )
+    runs = [start(on_gpu, FAMILIES[family], **settings), resumed(on_gpu, FAMILIES[family], 1, **settings)]
+    for run in runs:
+        finish(run)
+    torch.testing.assert_close(runs[0].network.state_dict(), runs[1].network.state_dict(), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_exports_without_its_noise(bench, family):
+    assert b"Dropout" not in to_onnx(start(bench, FAMILIES[family], regularize={"dropout": 0.5}).network)
+
+
+def test_a_damaged_checkpoint_is_noticed():
+    data = pack({"a": [1, (2.5, None)], 3: torch.arange(3)})
+    assert unpack(data)["a"] == [1, (2.5, None)] and unpack(data)[3].tolist() == [0, 1, 2]
+    assert unpack(data[: len(data) // 2]) is None and unpack(data[:-1] + b"\xff") is None
+
+
+@pytest.mark.parametrize(("eigenvalues", "is_bounded"), [([5, 2, 1, 0.1], True), ([1, -9, 0.5, -3], False)])
+def test_curvature_of_a_quadratic(eigenvalues, is_bounded):
+    hessian, point = torch.tensor(eigenvalues), torch.ones(4, requires_grad=True)
+    gradient = hessian * point.detach()
+    step = (gradient @ gradient / (gradient @ (hessian * gradient))).item() if is_bounded else None
+    expected = {"gradient_norm": gradient.norm().item(), "top_eigenvalue": max(eigenvalues), "optimal_step": step}
+    found = curvature((hessian * point**2).sum() / 2, [point])
+    assert found == {key: value and pytest.approx(value, rel=0.01) for key, value in expected.items()}

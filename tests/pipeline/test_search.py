@@ -1,0 +1,222 @@
+import itertools
+import subprocess
+import sys
+import threading
+
+import optuna
+import pytest
+import torch
+
+from spotsweep.errors import BadInput
+from spotsweep.search import checkpoints, journal
+from spotsweep.search.checkpoints import Checkpoints
+from spotsweep.search.claims import Claims
+from spotsweep.search.preflight import try_models, user_code
+from spotsweep.search.strategy import Strategy
+from spotsweep.spec.load import load
+from spotsweep.spec.spec import Spec
+from spotsweep.store import FolderStore
+from spotsweep.training.run import Run
+from support import ROOT, begin, concluded, tiny, work, write_photos
+
+RANGE = {"lr": {"log": [1e-5, 1e-1]}}
+MOODY = """
+import os
+from torch import nn
+from helper import UNITS
+
+class Moody(nn.Sequential):
+    def forward(self, images):
+        if self.training and self.mood == "raise":
+            raise ValueError("bad mood")
+        if self.training and self.mood == "crash":
+            os._exit(7)
+        if self.mood == "branch" and images.sum() > 0:
+            return super().forward(images) + 1
+        return super().forward(images)
+
+def build(channels, size, classes, mood):
+    model = Moody(nn.Flatten(), nn.Linear(64, UNITS), nn.Linear(UNITS, classes + (mood == "wide")))
+    model.mood = mood
+    return model
+"""
+
+
+def moody(folder, *moods):
+    (folder / "moody.py").write_text(MOODY)
+    (folder / "helper.py").write_text("UNITS = 5")
+    return {"name": "moody.py:build", "args": {"mood": {"choice": list(moods)}}}
+
+
+def weights(sweep):
+    return [trial.weights_sha256 for trial in sweep.trials().values()]
+
+
+def after(calls):
+    count = itertools.count()
+    return lambda: next(count) >= calls
+
+
+@pytest.mark.parametrize("strategy", ["random", "tpe", "gp"])
+def test_a_strategy_gives_exactly_the_trials_asked_for_and_more_on_request(tmp_path, strategy):
+    tree = tiny(optimizer=RANGE, train={"epochs": 1}, search={"strategy": strategy, "trials": 6})
+    first = weights(work(begin(tmp_path, tree)))
+    sweep = work(begin(tmp_path, tree | {"search": tree["search"] | {"trials": 8}}), "second")
+    assert weights(sweep)[:6] == first
+    assert len({trial.params["optimizer.lr"] for trial in sweep.trials().values()}) == len(sweep.trials()) == 8
+
+
+def test_stopping_again_and_again_changes_no_weights(tmp_path):
+    tree = tiny(augment={"shift": 0.2}, regularize={"dropout": 0.2}, search={"repeats": 2}, evaluate={"bagging": 2})
+    sweep = begin(tmp_path / "a", tree)
+    for attempt in itertools.takewhile(lambda _: sweep.pending(), itertools.count()):
+        work(sweep, f"m{attempt}", after(17))
+        Claims(sweep.store).declare_ended(f"m{attempt}", "stopped")
+    calm = work(begin(tmp_path / "b", tree))
+    assert attempt > 5 and not sweep.store.list("checkpoints")
+    assert [(t.weights_sha256, t.score, t.epochs) for t in sweep.trials().values()] == [
+        (t.weights_sha256, t.score, 4) for t in calm.trials().values()
+    ]
+    assert all(sweep.store.get(key) == calm.store.get(key) for key in calm.store.list("finals"))
+
+
+def test_a_checkpoint_cut_in_half_falls_back_to_the_one_before(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(checkpoints, "EPOCH_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "COST_SHARE", 1e9)
+    sweep = work(begin(tmp_path / "a", tiny()), should_stop=after(20))
+    _, newest = sorted((tmp_path / "a" / "checkpoints").glob("*/*"))
+    newest.write_bytes(newest.read_bytes()[: newest.stat().st_size // 2])
+    Claims(sweep.store).declare_ended("machine", "stopped")
+    assert weights(work(sweep, "second")) == weights(work(begin(tmp_path / "b", tiny())))
+    assert "resumes at step 12" in capsys.readouterr().out
+
+
+def test_no_more_than_a_minute_is_lost_with_the_volume_and_five_without(tmp_path):
+    now, disk, folder = 0, FolderStore(tmp_path / "disk"), FolderStore(tmp_path / "s3")
+    saving, worst = Checkpoints("run", disk, folder, lambda: now), {disk: 0, folder: 0}
+    for now in range(0, 2000, 5):
+        for store in worst:
+            worst[store] = max(worst[store], now - (Checkpoints("run", store, store).load() or 0))
+        if saving.due():
+            saving.save(now, now, everywhere=False)
+    assert worst[disk] <= 60 < worst[folder] <= 300
+
+
+def test_a_claim_is_not_taken_from_an_owner_that_may_be_alive(tmp_path):
+    sweep = work(begin(tmp_path, tiny()), "first", after(5))
+    assert [trial.state for trial in work(sweep, "second").trials().values()] == ["running", "complete"]
+
+
+def test_a_trial_that_diverges_or_raises_is_recorded_and_never_wins(tmp_path):
+    tree = tiny(model=moody(tmp_path, "calm", "raise"), optimizer={"name": "sgd", "lr": {"choice": [0.1, 1e12]}})
+    result = concluded(tmp_path / "out", tree, tmp_path)
+    outcomes = {tuple(trial["params"].values()): (trial["state"], trial["error"]) for trial in result["trials"]}
+    assert outcomes["raise", 0.1] == ("failed", "ValueError: bad mood")
+    assert outcomes["calm", 1e12][0] == "diverged"
+    assert result["best"]["params"] == {"model.args.mood": "calm", "optimizer.lr": 0.1}
+
+
+def test_three_crashes_fail_a_trial_and_the_rest_go_on(tmp_path):
+    sweep = begin(tmp_path / "out", tiny(model=moody(tmp_path, "calm", "crash"), optimizer={}), tmp_path)
+    program = f"""
+from support import *
+from spotsweep.search.machine import run_machine
+run_machine(job_for(Sweep(FolderStore({sweep.store.url!r}))), lambda: False)"""
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT / "tests", check=True, timeout=200)
+    outcomes = {trial.params["model.args.mood"]: trial.error for trial in sweep.trials().values()}
+    assert (outcomes, sweep.pending()) == ({"calm": None, "crash": "its worker crashed 3 times: exit code 7"}, {})
+
+
+@pytest.mark.parametrize(("failures", "state"), [(1, "complete"), (2, "failed")])
+def test_running_out_of_gpu_memory_is_retried_once(tmp_path, monkeypatch, failures, state):
+    advance, has_room = Run.advance, after(failures)
+
+    def cramped(run, should_pause):
+        if not has_room():
+            raise torch.OutOfMemoryError
+        return advance(run, should_pause)
+
+    monkeypatch.setattr(Run, "advance", cramped)
+    trial = work(begin(tmp_path, tiny())).trials()[0]
+    assert (trial.state, "train.batch_size" in (trial.error or "")) == (state, state == "failed")
+
+
+@pytest.mark.parametrize("pruner", ["median", "halving", "hyperband"])
+def test_a_pruner_cuts_weak_trials(tmp_path, pruner):
+    search = {"strategy": "random", "trials": 10, "pruner": pruner}
+    sweep = work(begin(tmp_path, tiny(optimizer=RANGE, train={"epochs": 4, "batch_size": 512}, search=search)))
+    pruned, complete = (sweep.ranked(sweep.trials(), state) for state in ("pruned", "complete"))
+    assert pruned and all(trial.epochs < 4 and trial.score < complete[0].score for trial in pruned)
+
+
+def test_pruning_never_crosses_between_compared_values():
+    search = {"compare": "optimizer.name", "pruner": "halving", "trials": 4}
+    spec = Spec(tiny(optimizer={"name": {"choice": ["adam", "sgd"]}, **RANGE}, search=search))
+    strategy, verdicts = Strategy(spec, optuna.storages.InMemoryStorage(), "sweep"), []
+    for number, merit in enumerate([0.9, 0.1, 0.5, 0.5]):
+        strategy.propose(number)
+        verdicts.append(strategy.should_prune(number, 1, merit))
+    assert verdicts == [False, False, True, False]
+
+
+def test_a_comparison_retrains_each_winner_on_fresh_seeds(tmp_path):
+    optimizer = {
+        "choice": [{"name": "sgd", "lr": {"log": [1e-4, 1e-3]}}, {"name": "adam", "lr": {"log": [0.01, 0.03]}}]
+    }
+    result = concluded(tmp_path, tiny(optimizer=optimizer, search={"compare": "optimizer.name", "trials": 4}))
+    header, sgd, adam = (line.split(",") for line in (tmp_path / "table.csv").read_text().splitlines())
+    assert [trial["params"]["optimizer.name"] for trial in result["trials"]] == ["sgd", "adam"] * 2
+    assert header[:6] == ["optimizer.name", "metric", "mean", "std", "n", "divergences"]
+    assert float(adam[2]) > float(sgd[2]) and float(adam[3]) > 0 and adam[4:6] == ["3", "0"]
+
+
+def test_at_its_deadline_a_worker_tests_the_best_trial_so_far(tmp_path):
+    sweep = work(begin(tmp_path, tiny()), "first", after(35))
+    work(sweep, "second", wrap_up_at=0)
+    assert (list(sweep.pending()), sweep.pending(wrapping_up=True)) == (["trial-1"], {})
+    assert sweep.store.list("finals")
+
+
+def test_best_yaml_gives_the_winners_weights(tmp_path):
+    first = concluded(
+        tmp_path / "a",
+        tiny(model=moody(tmp_path, "calm"), augment={"zoom": {"uniform": [0, 0.2]}}, search={"trials": 3}),
+        tmp_path,
+    )
+    (again,) = work(begin(tmp_path / "b", load(tmp_path / "a" / "best.yaml").tree, tmp_path / "a")).trials().values()
+    assert again.weights_sha256 == first["trials"][first["best"]["number"]]["weights_sha256"]
+
+
+def test_a_changed_sweep_is_refused_with_the_difference(tmp_path):
+    data = {"source": str(write_photos(tmp_path / "photos"))}
+    begin(tmp_path / "out", tiny(data=data))
+    begin(tmp_path / "out", tiny(data=data, cloud={"max_hours": 9}, evaluate={"bagging": 2}))
+    write_photos(tmp_path / "photos", ["ant"], count=1, start=70)
+    with pytest.raises(BadInput, match=r"train.epochs: was 2, now 3\n.*1 new or altered, such as ant/0-70.png"):
+        begin(tmp_path / "out", tiny(data=data, train={"epochs": 3}))
+
+
+@pytest.mark.parametrize(("mood", "cause"), [("branch", "cannot be exported"), ("wide", r"logits of shape \(2, 10\)")])
+def test_a_model_that_could_not_be_served_is_refused_before_training(tmp_path, mood, cause):
+    spec = Spec(tiny(model=moody(tmp_path, mood)))
+    (tmp_path / "moody.py").write_text(MOODY.replace("images.sum() > 0", "len(images) == 2"))
+    with pytest.raises(BadInput, match=cause):
+        try_models(spec, begin(tmp_path / "out", tiny()).header.data, user_code(spec, tmp_path))
+
+
+def test_rival_writers_see_one_journal(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "SNAPSHOT_EVERY", 7)
+    journals = [journal.Journal(FolderStore(tmp_path)) for _ in range(4)]
+
+    def write(writer):
+        for index in range(15):
+            journals[writer].append_logs([{"entry": [writer, index]}])
+
+    threads = [threading.Thread(target=write, args=[writer]) for writer in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    logs = journal.Journal(FolderStore(tmp_path)).read_logs(0)
+    assert sorted(log["entry"] for log in logs) == [[writer, index] for writer in range(4) for index in range(15)]
+    assert all(each.read_logs(0) == logs[: len(each.read_logs(0))] for each in journals)

@@ -1,0 +1,173 @@
+"""The command, against the rehearsal."""
+
+import glob
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import psycopg
+import pytest
+
+from policy import denied, recorded, recording
+from spotsweep.sweep import Sweep
+from spotsweep_aws import deadman, reaper
+from spotsweep_aws.ledger import Ledger
+from spotsweep_aws.s3 import S3Store
+from spotsweep_aws.stack import find_stack
+from spotsweep_flows.places import account
+from support import (
+    SPOTSWEEP,
+    assert_mirrored,
+    free_port,
+    result_in,
+    slow_spec,
+    spotsweep,
+    started,
+    undisturbed,
+    wait_for,
+    weights_in,
+)
+
+pytestmark = pytest.mark.usefixtures("prefect", "here")
+
+
+def leftovers(aws):
+    stack = find_stack(aws, "spotsweep")
+    return [*reaper.instances(aws, stack), *aws.each("ec2", "describe_volumes", "Volumes"), *deadman.armed(aws, stack)]
+
+
+def store_of(here, aws):
+    wait_for((here / "out" / "remote.json").exists)
+    store = S3Store(json.loads((here / "out" / "remote.json").read_text())["url"], aws)
+    wait_for(lambda: store.get("sweep.json"))
+    return store
+
+
+@pytest.fixture
+def postgres():
+    if not (programs := glob.glob("/usr/lib/postgresql/*/bin")):  # noqa: PTH207
+        pytest.skip("PostgreSQL is not installed")
+    as_user, port = {"user": "postgres"} if os.geteuid() == 0 else {}, free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        if as_user:
+            shutil.chown(folder, "postgres")
+
+        def run(program, *options, **more):
+            subprocess.run(
+                [f"{programs[0]}/{program}", "-D", f"{folder}/db", *options],
+                check=True,
+                cwd=folder,
+                stdout=subprocess.DEVNULL,
+                **as_user,
+                **more,
+            )
+
+        with open(f"{folder}/password", "w") as file:  # noqa: PTH123
+            file.write("hunter2secret")
+        run("initdb", "--no-sync", "-U", "me", "-A", "password", f"--pwfile={folder}/password")
+        run("pg_ctl", "-o", f"-p {port} -h 127.0.0.1 -k {folder}", "start")
+        yield f"postgresql://me:hunter2secret@127.0.0.1:{port}/postgres"
+        run("pg_ctl", "-m", "immediate", "stop")
+
+
+def test_an_interrupted_sweep_on_postgres_matches_a_local_one_within_its_policies(here, home, postgres, monkeypatch):
+    monkeypatch.setenv("SPOTSWEEP_MOTO_HOME", str(here / "moto"))
+    spec, variables = slow_spec(here), recording(here)
+    options = ["--on", "moto", "--set", f"search.storage={postgres}"]
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with account("moto", stack="spotsweep") as aws:
+        assert "At worst the machines cost $10.00" in spotsweep("check", spec, *options)
+        output = spotsweep("run", spec, "--out", "out", "--interrupt", 1, *options, env={"AWS_PROFILE": "never-read"})
+        assert "finished" in spotsweep("list", "--on", "moto") and "Nothing" in spotsweep("reap", "--on", "moto")
+        assert "resumes at step" in spotsweep("logs", "out")
+        result, stack = result_in("out"), find_stack(aws, "spotsweep")
+        assert (result["cloud"]["launches"], result["cloud"]["interruptions"], leftovers(aws)) == (2, 1, [])
+        assert weights_in("out") == undisturbed(spec, here / "calm")
+        assert "@sha256:" in assert_mirrored(result).data.tags["spotsweep.image"]
+
+        for who in ("controller", "worker"):
+            assert len(recorded(here, who)) > 50 and denied(aws, stack, who, recorded(here, who)) == set()
+        assert denied(aws, stack, "worker", recorded(here, "controller")), "the judge must be able to say no"
+        assert not aws.client("ssm").describe_parameters()["Parameters"]
+    with psycopg.connect(postgres) as database:
+        assert database.execute("SELECT state::text FROM trials").fetchall() == [("COMPLETE",)] * 4
+    assert "hunter2" not in output
+    assert subprocess.run(["grep", "-r", "hunter2", "out", "moto", home]).returncode == 1
+
+
+def test_a_killed_controller_adopts_its_four_instances(here, moto):
+    spec = slow_spec(here, seconds=0.05, trials=8, cloud={"instances": 4}, search={"workers": 1})
+    with started(*SPOTSWEEP, "run", spec, "--on", "moto", "--out", "out", "--interrupt", 1):
+        ledger = Ledger(store_of(here, moto))
+        wait_for(lambda: sum(bool(launch.attached) for launch in ledger.launches()) >= 4)
+    spotsweep("run", spec, "--on", "moto", "--out", "out")
+    launches = ledger.launches()
+    assert weights_in("out") == undisturbed(spec, here / "calm")
+    assert [launch.end.reason for launch in launches].count("reclaimed") == 1 and len(launches) <= 5
+    assert len(list(moto.each("ec2", "describe_instances", "Reservations[].Instances[]"))) == len(launches)
+    assert leftovers(moto) == []
+
+
+def test_a_colleague_lists_follows_and_cancels_a_sweep(here, moto):
+    spec, colleague = slow_spec(here, seconds=0.5), {"SPOTSWEEP_HOME": str(here / "colleague")}
+    with started(*SPOTSWEEP, "run", spec, "--on", "moto", "--out", "out") as first:
+        store = store_of(here, moto)
+        wait_for(Sweep(store).trials)
+        assert [store.url, "running"] == spotsweep("list", "--on", "moto", env=colleague).splitlines()[1].split()[:2]
+        with started(*SPOTSWEEP, "status", store.url, "--on", "moto", "--follow", env=colleague) as follower:
+            assert "still running" in spotsweep("destroy", "--on", "moto", expect=2)
+            spotsweep("cancel", store.url, "--on", "moto", env=colleague)
+            assert leftovers(moto) == []
+            assert "is cancelled" in follower.communicate(timeout=60)[0]
+        assert first.wait(100) == 1
+    assert (result_in("out")["status"], len(Ledger(store).launches()), leftovers(moto)) == ("cancelled", 1, [])
+
+
+def test_a_budget_stop_exits_3_and_the_next_rehearsal_resumes_it(here, monkeypatch):
+    monkeypatch.setenv("SPOTSWEEP_MOTO_HOME", str(here / "moto"))
+    spec = slow_spec(here, trials=2)
+    output = spotsweep("run", spec, "--on", "moto", "--out", "out", "--set", "cloud.max_cost_usd=0.001", expect=3)
+    assert "raise it" in output and result_in("out")["cloud"]["launches"] == 0
+    assert "Resuming" in spotsweep("run", spec, "--on", "moto", "--out", "out")
+    assert "runs --on moto" in spotsweep("run", spec, "--out", "out", expect=2)
+
+
+RAY = """
+import os, signal, subprocess, sys, time
+from pathlib import Path
+import ray
+from ray.cluster_utils import Cluster
+
+node = {"num_cpus": 1, "object_store_memory": 10**8}
+cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+doomed = cluster.add_node(**node)
+run = subprocess.Popen(sys.argv[1:], env=os.environ | {"RAY_ADDRESS": cluster.address})
+while len(list(Path("out").glob("checkpoints/*/*"))) < 2 and run.poll() is None:
+    time.sleep(0.1)
+cluster.remove_node(doomed, allow_graceful=False)
+code = run.wait()
+cluster.shutdown()
+sys.exit(code)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="a network namespace takes root on Linux")
+def test_a_ray_cluster_that_loses_a_node_gives_exactly_the_trials(here):
+    """Ray probes outside addresses, so it runs where there is only loopback."""
+    spec = slow_spec(here, seconds=0.05, trials=3)
+    alone = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    variables = {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "SPOTSWEEP_HOME": str(here / "home"),
+    }
+    with started(
+        *alone, sys.executable, "-c", RAY, *SPOTSWEEP, "run", spec, "--on", "ray", "--out", "out", env=variables
+    ) as process:
+        output = process.communicate(timeout=300)[0]
+    assert process.returncode == 0 and "Ray lost a worker" in output, output
+    assert weights_in("out") == undisturbed(spec, here / "calm")

@@ -1,5 +1,6 @@
 """Recording AWS calls, and judging them by the template's policies, whose resources and conditions moto ignores."""
 
+import ast
 import json
 from fnmatch import fnmatchcase
 
@@ -96,7 +97,7 @@ def statements(aws, stack, who):
         document = iam.get_role_policy(RoleName=role, PolicyName="work" if who == "worker" else "deploy")[
             "PolicyDocument"
         ]
-    return document["Statement"]
+    return ast.literal_eval(document)["Statement"]  # moto keeps a template's policies as Python's repr.
 
 
 def denied(aws, stack, who, calls):

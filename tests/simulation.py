@@ -18,7 +18,8 @@ from spotsweep_aws.orders import Plan
 from spotsweep_aws.rehearsal.connect import dummy_session
 from spotsweep_aws.rehearsal.strict import AMI, Strict, list_price, refuse, spot_price
 from spotsweep_aws.rehearsal.world import World
-from spotsweep_aws.slot import Site, Slot
+from spotsweep_aws.site import Site
+from spotsweep_aws.slot import Slot
 from spotsweep_aws.stack import deploy
 
 TICK = 45
@@ -192,11 +193,13 @@ class Simulation:
         ]
 
     def instances(self):
-        return list(self.plain.each("ec2", "describe_instances", "Reservations[].Instances[]"))
+        return self.plain.instances()
 
     def control(self):
         """As the flow does, starting again after each death. Returns how the sweep ended."""
-        for _ in range(200):
+        for life in range(200):
+            if life == 20:  # Each start reads the whole ledger, so at some length it could never get further.
+                self.faults.death = 0
             slots = left = self.slots()
             try:
                 while left := [slot for slot in left if not slot.step()]:

@@ -111,7 +111,15 @@ def job_for(sweep, machine="machine", **settings):
 
     data = Dataset(sweep.header.data, home("cache", "data") / sweep.header.data.hash)
     store = partial(FolderStore, sweep.store.url)
-    return Job(open_store=store, machine=machine, data=data.folder, disk=sweep.store.root, grace_seconds=2, **settings)
+    return Job(
+        open_store=store,
+        machine=machine,
+        data=data.folder,
+        disk=sweep.store.root,
+        scratch=sweep.store.root / ".scratch",
+        grace_seconds=2,
+        **settings,
+    )
 
 
 def work(sweep, machine="machine", should_stop=lambda: False, **settings):

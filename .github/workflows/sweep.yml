@@ -33,7 +33,7 @@ jobs:
       - name: Refuse to start without a remote MLflow
         run: |
           case "$MLFLOW_TRACKING_URI" in
-            http://* | https://* | arn:*) ;;
+            http://* | https://*) ;;
             *) echo "Set the secret MLFLOW_TRACKING_URI to a server: this runner's disk is thrown away." && exit 1 ;;
           esac
       - uses: actions/checkout@11bd71901bbe5b1630ceea73d27597364c9af683 # v4.2.2

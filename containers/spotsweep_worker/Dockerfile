@@ -7,7 +7,9 @@ RUN python3 -m pip install --no-cache-dir --constraint /tmp/constraints.txt \
         boto3 numpy onnx onnxruntime optuna "psycopg[binary]" pydantic safetensors scipy timm torch \
     && useradd --uid 1000 --create-home worker
 
-ENV PYTHONPATH=/app PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1 ORT_DISABLE_TELEMETRY=1
+# There is no C compiler here for torch to call on, and botocore would ask for the role's credentials only once.
+ENV PYTHONPATH=/app PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1 ORT_DISABLE_TELEMETRY=1 TORCH_DISABLE_NATIVE_JIT=1 \
+    AWS_METADATA_SERVICE_NUM_ATTEMPTS=5 AWS_METADATA_SERVICE_TIMEOUT=5
 USER 1000
 WORKDIR /home/worker
 ENTRYPOINT ["python3", "-m", "spotsweep_worker"]

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from spotsweep.errors import explain
+from spotsweep.errors import BadInput, explain
 from spotsweep.search.job import Job, every
 from spotsweep.sweep import Sweep
 from spotsweep_aws.account import Aws
@@ -42,13 +42,14 @@ def main() -> None:
         reason = _work(store, launch, arguments.disk, arguments.gpu, lambda: bool(stops) or has_notice())
     except Exception as error:
         traceback.print_exc()
-        reason, message = "failed", explain(error)
+        # Another machine may well not meet the same trouble with its disk or its network.
+        reason, message = "failed" if isinstance(error, BadInput) else "crashed", explain(error)
     if reason == "stopped" and has_notice():
         reason = "reclaimed"
     print(f"The worker has ended: {reason}. {message}", flush=True)
     ledger.record(arguments.launch, "exit", Exit(at=time.time(), reason=reason, message=message))
     sys.stderr.flush()
-    os._exit(reason == "failed")  # Tearing torch down takes most of a second.
+    os._exit(bool(message))  # Tearing torch down takes most of a second.
 
 
 def _work(store: S3Store, launch: Launch, disk: Path, needs_gpu: bool, is_told_to_stop: Callable[[], bool]) -> Reason:
@@ -62,6 +63,7 @@ def _work(store: S3Store, launch: Launch, disk: Path, needs_gpu: bool, is_told_t
         machine=launch.machine,
         data=disk / "data",
         disk=disk,
+        scratch=disk / "scratch",
         grace_seconds=GRACE_SECONDS,
         wrap_up_at=launch.order.wrap_up_at,
         needs_gpu=needs_gpu,

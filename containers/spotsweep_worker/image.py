@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import subprocess
 import tarfile
 from collections import deque
 from collections.abc import Iterable
@@ -54,11 +55,21 @@ def engine() -> Any:
 
 def publish(architecture: str, name: str, login: dict[str, str]) -> None:
     api, (repository, _, tag) = engine(), name.rpartition(":")
-    options = {"platform": PLATFORMS[architecture], "buildargs": _build_arguments(), "network_mode": "host"}
-    _follow(
-        "build",
-        api.build(fileobj=io.BytesIO(context()), custom_context=True, tag=name, rm=True, decode=True, **options),
-    )
+    platform, arguments = PLATFORMS[architecture], _build_arguments()
+    if platform == f"linux/{api.version()['Arch']}":
+        options = {"custom_context": True, "buildargs": arguments, "network_mode": "host", "rm": True, "decode": True}
+        _follow("build", api.build(fileobj=io.BytesIO(context()), tag=name, platform=platform, **options))
+    else:  # As on Apple's processors. Only BuildKit builds for another architecture, and the SDK cannot call it.
+        flags = [
+            f"--platform={platform}",
+            "--provenance=false",
+            *(f"--build-arg={k}={v}" for k, v in arguments.items()),
+        ]
+        built = subprocess.run(
+            ["docker", "buildx", "build", "--load", *flags, "-t", name, "-"], input=context(), capture_output=True
+        )
+        if built.returncode:
+            raise SweepError(f"Could not build the worker's image:\n{built.stderr.decode()[-2000:]}")
     _follow("push", api.push(repository, tag, auth_config=login, stream=True, decode=True))
 
 

@@ -3,11 +3,11 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from spotsweep.errors import explain
+from spotsweep.errors import BadInput
 from spotsweep.search.claims import Claims
 from spotsweep.spec.config import Cloud
 from spotsweep.sweep import Sweep
@@ -17,10 +17,12 @@ from spotsweep_aws.errors import is_logged_out
 from spotsweep_aws.ledger import Ledger
 from spotsweep_aws.offers import InstanceType, instance_types, machine_image
 from spotsweep_aws.orders import Plan
+from spotsweep_aws.reaper import reap
 from spotsweep_aws.rehearsal.connect import publisher
 from spotsweep_aws.s3 import S3Store
 from spotsweep_aws.secrets import delete_secret, put_secret
-from spotsweep_aws.slot import Site, Slot
+from spotsweep_aws.site import Site
+from spotsweep_aws.slot import Slot
 from spotsweep_aws.stack import Stack
 from spotsweep_flows.display import say, warn
 from spotsweep_flows.inputs import Inputs
@@ -69,12 +71,17 @@ class Instances:
 
     def start(self, sweep: Sweep, inputs: Inputs) -> None:
         self._sweep, self._inputs, self._cloud = sweep, inputs, sweep.spec.config.cloud
+        if inputs.written_storage and self._stack.parameters["Network"] == "private":
+            raise BadInput("search.storage: workers in a private network cannot reach it. Deploy with --subnets.")
         self._site = site_of(sweep, self._aws, self._stack)
 
     def preparations(self) -> Tasks:
-        if not self._sweep.pending():
-            return {}
-        return {"push the image": self._make_plan, "upload the data": self._upload}
+        tasks = {"push the image": self._make_plan, "upload the data": self._upload} if self._sweep.pending() else {}
+        return {"reap": self._reap, **tasks}
+
+    def _reap(self) -> None:
+        for removed in reap(self._aws, self._stack):
+            say(f"Removed {removed}, which was past its deadline.")
 
     def _make_plan(self) -> None:
         aws, cloud, data = self._aws, self._cloud, self._inputs.data.dataset.folder
@@ -111,7 +118,7 @@ class Instances:
         try:
             while not slot.step():
                 if self._stopping.wait(self._aws.timing.poll):
-                    return _keep_trying(slot.stop)
+                    return _stop(slot)
         except Exception as error:
             if is_logged_out(error):
                 warn("The instances carry on until their work or their share of the budget runs out.")
@@ -125,20 +132,18 @@ class Instances:
         return {"on": self._on, **budget.spending(self._site.ledger.launches(), time.time())}
 
 
-def _keep_trying(stop: Callable[[], bool]) -> None:
-    deadline, failure = time.monotonic() + STOP_SECONDS, None
+def _stop(slot: Slot) -> None:
+    """Terminate its instance, and give the worker a moment to save its place."""
+    deadline, is_stopped = time.monotonic() + STOP_SECONDS, False
     while time.monotonic() < deadline:
-        try:
-            if stop():
+        with suppress(Exception):
+            launch = slot.stop()
+            is_stopped = not launch or bool(launch.stopped)
+            if not launch or (is_stopped and (launch.exit or not launch.booted)):
                 return
-            failure = None
-        except Exception as error:
-            failure = error
         time.sleep(0.2)
-    if failure:
-        warn(
-            f"An instance may still be running ({explain(failure)}). `spotsweep cancel` ends it; so does its deadline."
-        )
+    if not is_stopped:
+        warn("An instance may still be running. `spotsweep cancel` ends it; so does its deadline.")
 
 
 def release_all(site: Site) -> None:

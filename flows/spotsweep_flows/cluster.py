@@ -126,12 +126,15 @@ def _work(
             machine=machine,
             data=data,
             disk=disk,
+            scratch=Path(scratch),
             grace_seconds=0,
             wrap_up_at=wrap_up_at,
             storage_url=storage_url,
         )
-        job.scratch.mkdir(exist_ok=True)
         copy_folder(store, FolderStore(job.scratch), "files")
         Worker(
-            job, f"{machine}.0", claim_device(device, threads), every(1, lambda: store.get(stop_key) is not None)
+            job,
+            f"{machine}.0",
+            claim_device("cuda:0" if device == "cuda" else device, threads),
+            every(1, lambda: store.get(stop_key) is not None),
         ).work()

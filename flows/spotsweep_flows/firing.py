@@ -10,10 +10,8 @@ from spotsweep.errors import SweepError
 from spotsweep.hashing import digest
 from spotsweep.home import home
 from spotsweep.store import FolderStore, Store
-from spotsweep_aws.reaper import reap
 from spotsweep_aws.s3 import S3Store
 from spotsweep_aws.stack import find_stack
-from spotsweep_flows.display import say
 from spotsweep_flows.inputs import Inputs, fetch
 from spotsweep_flows.notify import notifying
 from spotsweep_flows.places import On, account
@@ -34,8 +32,6 @@ def firing(spec: str, on: On, out: str | None, stack: str) -> None:
             if on in ("aws", "moto"):
                 aws = resources.enter_context(account(on, config.cloud.region, config.cloud.stack))
                 found = find_stack(aws, config.cloud.stack)
-                for removed in reap(aws, found):
-                    say(f"Removed {removed}.")
                 shared, bucket = S3Store(f"{found.url}/schedules/{name}", aws), found.url
             inputs.placed = json.loads(shared.get(PLACEMENTS) or '{"splits": {}}')["splits"]
             splits = inputs.placed | inputs.data.manifest.placements()

@@ -11,6 +11,7 @@ from spotsweep_aws import reaper
 from spotsweep_aws import stack as stacks
 from spotsweep_aws.offers import instance_types
 from spotsweep_aws.stack import TEMPLATE as TEMPLATE
+from spotsweep_aws.volumes import volumes_of
 from spotsweep_flows.cloud import worker_image
 from spotsweep_flows.display import say
 from spotsweep_flows.places import On, account
@@ -54,6 +55,8 @@ def destroy(on: On, name: str, region: str | None, delete_data: bool) -> None:
                 f"{running[0]['InstanceId']} is still running. `spotsweep list --on {on}` shows what to cancel."
             )
         reaper.reap(aws, stack, all_volumes=True)
+        if left := volumes_of(aws, stack):
+            raise BadInput(f"EC2 has not yet let go of {', '.join(left)}. Try again in a minute.")
         stacks.destroy(aws, stack, delete_data=delete_data)
     kept = f"Its bucket, {stack.outputs['Bucket']}, and its key ($1 a month) are kept."
     say(f"Removed {name}. {'Its key will be deleted in 7 days.' if delete_data else kept}")

@@ -104,7 +104,7 @@ def report(address: str, on: On) -> None:
 
     with opened(address, on, writing=True) as place:
         folder = place.folder or FolderStore(Path("runs", address.rstrip("/").rpartition("/")[2]))
-        result, _ = save_outputs(Sweep(place.store), _spending(place), folder)
+        result, _ = save_outputs(Sweep(place.store), _spending(place), folder, "stopped")
         if "test" not in (result["best"] or {}):
             raise BadInput(f"{address} has no tested model to report on yet. Run the sweep to its end.")
     say(f"Report: {folder.root / 'report.html'}")

@@ -61,6 +61,9 @@ class Aws:
         """What a JMESPath finds, over all the pages of a reply."""
         return filter(None, self.client(service).get_paginator(operation).paginate(**request).search(path))
 
+    def instances(self, **request: Any) -> list[dict[str, Any]]:
+        return list(self.each("ec2", "describe_instances", "Reservations[].Instances[]", **request))
+
 
 def as_tags(tags: dict[str, str]) -> list[dict[str, str]]:
     return [{"Key": key, "Value": value} for key, value in tags.items()]

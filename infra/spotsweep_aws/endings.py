@@ -16,9 +16,9 @@ INCURABLE = {
 }
 
 
-def ending(launch: Launch, instance: dict[str, Any] | None, timing: Timing) -> Exit:
-    """`instance` is None once EC2 has forgotten it. An unknown end is put as late as it can have been."""
-    order, instance = launch.order, instance or {}
+def ending(launch: Launch, instance: dict[str, Any], timing: Timing) -> Exit:
+    """`instance` is empty once EC2 has forgotten it. An unknown end is put as late as it can have been."""
+    order = launch.order
     ends = [timing.now(), order.stopped_by]
     ends += [said.at + 2 * timing.shutdown for said in (launch.exit, launch.stopped) if said]
     if stamp := re.search(r"\((\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)", instance.get("StateTransitionReason", "")):

@@ -12,6 +12,7 @@ LOGGED_OUT = (
     exceptions.NoCredentialsError,
     exceptions.TokenRetrievalError,
     exceptions.SSOError,
+    exceptions.LoginError,
     exceptions.CredentialRetrievalError,
 )
 
@@ -36,6 +37,11 @@ def is_transient(error: BaseException) -> bool:
     if isinstance(error, ClientError):
         return code_of(error) in THROTTLED or error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) >= 500
     return isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError)
+
+
+def is_new_role(error: BaseException) -> bool:
+    """IAM takes a moment to spread a role that `deploy` has just made."""
+    return any(text in str(error) for text in ("Invalid IAM Instance Profile", "must allow AWS EventBridge Scheduler"))
 
 
 def is_logged_out(error: BaseException) -> bool:

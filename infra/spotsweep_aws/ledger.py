@@ -43,6 +43,7 @@ class Order(BaseModel):
 
 class Volume(BaseModel):
     id: str
+    at: float
     new: bool  # No worker has started on it, so it may be formatted if it is blank.
 
 
@@ -63,6 +64,7 @@ class End(Exit):
 class Launch(BaseModel):
     number: int
     order: Order
+    answered: float | None = None  # When EC2 took the order.
     instance: str | None = None
     volume: Volume | None = None
     attached: float | None = None

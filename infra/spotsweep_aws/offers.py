@@ -51,6 +51,12 @@ class InstanceType:
 def instance_types(aws: Aws, names: list[str]) -> list[InstanceType]:
     """Those of the names that this region has."""
     request = {"Filters": [{"Name": "instance-type", "Values": names}]}
+    described = list(aws.each("ec2", "describe_instance_types", "InstanceTypes", **request))
+    for each in described:
+        if each["EbsInfo"].get("NvmeSupport") == "unsupported":
+            raise BadSetup(
+                f"cloud.instance_types: {each['InstanceType']} is too old to find its volume. Use a newer type."
+            )
     types = [
         InstanceType(
             name=each["InstanceType"],
@@ -59,7 +65,7 @@ def instance_types(aws: Aws, names: list[str]) -> list[InstanceType]:
             gpu="GpuInfo" in each,
             price=_on_demand_price(aws, each["InstanceType"]),
         )
-        for each in aws.each("ec2", "describe_instance_types", "InstanceTypes", **request)
+        for each in described
     ]
     if not types:
         raise BadSetup(f"cloud.instance_types: {aws.region} has none of {', '.join(names)}. Check the names.")

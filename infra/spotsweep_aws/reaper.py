@@ -6,14 +6,12 @@ from spotsweep_aws import deadman
 from spotsweep_aws.account import Aws, tagged, tags_of
 from spotsweep_aws.errors import ignoring
 from spotsweep_aws.stack import Stack
-from spotsweep_aws.volumes import KIND, delete_volume
+from spotsweep_aws.volumes import delete_volume, volumes_of
 
 
 def instances(aws: Aws, stack: Stack) -> list[dict[str, Any]]:
     """Those that have not been terminated."""
-    found = aws.each(
-        "ec2", "describe_instances", "Reservations[].Instances[]", Filters=tagged({"spotsweep:stack": stack.name})
-    )
+    found = aws.instances(Filters=tagged({"spotsweep:stack": stack.name}))
     return [each for each in found if each["State"]["Name"] != "terminated"]
 
 
@@ -32,9 +30,7 @@ def reap(aws: Aws, stack: Stack, *, all_volumes: bool = False) -> list[str]:
             removed.append(instance["InstanceId"])
         else:
             alive.add(instance["InstanceId"])
-    for volume in aws.each(
-        "ec2", "describe_volumes", "Volumes", Filters=tagged({"spotsweep:stack": stack.name, **KIND})
-    ):
+    for volume in volumes_of(aws, stack).values():
         alive.add(volume["VolumeId"])
         if volume["State"] in ("available", "error") and (all_volumes or is_overdue(volume, timing.volume_linger)):
             with ignoring("VolumeInUse"):

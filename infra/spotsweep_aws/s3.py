@@ -2,10 +2,11 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from botocore.exceptions import ClientError
+from botocore.exceptions import ClientError, HTTPClientError, IncompleteReadError
 
 from spotsweep_aws.account import Aws
 from spotsweep_aws.errors import BadSetup, code_of, ignoring
@@ -24,8 +25,13 @@ class S3Store:
 
     def get(self, key: str) -> bytes | None:
         with ignoring("NoSuchKey"):
-            return self._s3.get_object(Bucket=self.bucket, Key=self._prefix + key)["Body"].read()
+            with suppress(HTTPClientError, IncompleteReadError):  # botocore does not retry a body that breaks off.
+                return self._read(key)
+            return self._read(key)
         return None
+
+    def _read(self, key: str) -> bytes:
+        return self._s3.get_object(Bucket=self.bucket, Key=self._prefix + key)["Body"].read()
 
     def put(self, key: str, data: bytes) -> None:
         self._s3.put_object(Bucket=self.bucket, Key=self._prefix + key, Body=data)

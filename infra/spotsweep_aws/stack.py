@@ -40,7 +40,10 @@ def deploy(aws: Aws, name: str, changes: dict[str, str], tags: dict[str, str]) -
     cloudformation, described = aws.client("cloudformation"), _settled(aws, name)
     if described:
         _refuse_a_stranger(described)
-    if described and described["StackStatus"] == "ROLLBACK_COMPLETE":  # A failed creation can only be deleted.
+    if described and described["StackStatus"] in (
+        "ROLLBACK_COMPLETE",
+        "ROLLBACK_FAILED",
+    ):  # A failed creation can only be deleted.
         cloudformation.delete_stack(StackName=name)
         described = _settled(aws, name)
     parameters = (_parameters(described) if described else {"Zones": ",".join(_best_zones(aws))}) | changes
@@ -66,6 +69,10 @@ def deploy(aws: Aws, name: str, changes: dict[str, str], tags: dict[str, str]) -
 
 
 def destroy(aws: Aws, stack: Stack, *, delete_data: bool) -> None:
+    holders = aws.client("iam").list_entities_for_policy(PolicyArn=stack.outputs["RunnerPolicy"])
+    names = [each[f"{kind}Name"] for kind in ("User", "Group", "Role") for each in holders[f"Policy{kind}s"]]
+    if others := set(names) - {stack.outputs.get("RunRole", "").rpartition("/")[2]}:
+        raise BadSetup(f"IAM keeps a policy that is in use. Detach the runner policy from {', '.join(sorted(others))}.")
     aws.client("cloudformation").delete_stack(StackName=stack.name)
     if _settled(aws, stack.name):
         raise CloudError(f"The stack {stack.name} could not be deleted: {_first_failure(aws, stack.name)}")
@@ -96,6 +103,8 @@ def _refuse_a_stranger(described: dict[str, Any]) -> None:
 
 def _settled(aws: Aws, name: str) -> dict[str, Any] | None:
     while (described := _describe(aws, name)) and described["StackStatus"].endswith("_IN_PROGRESS"):
+        if described["StackStatus"] == "REVIEW_IN_PROGRESS":
+            raise BadSetup(f"The stack {name} waits for a change set. Execute or delete it in the console.")
         aws.timing.sleep(aws.timing.poll)
     return described
 

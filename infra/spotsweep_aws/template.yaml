@@ -430,7 +430,7 @@ Resources:
                 Resource: "*"
               - Effect: Allow
                 Action: iam:GetRole
-                Resource: [!GetAtt WorkerRole.Arn, !GetAtt SchedulerRole.Arn]
+                Resource: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/*  # The outputs read each role, this one too.
               - {Effect: Allow, Action: iam:GetInstanceProfile, Resource: !GetAtt WorkerProfile.Arn}
               - Effect: Allow
                 Action: [s3:Get*, s3:ListBucket, s3:PutBucketTagging, s3:PutLifecycleConfiguration]

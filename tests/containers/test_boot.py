@@ -100,7 +100,7 @@ class Host:
         )
         order = write_order(plan, stack, self.sweep.store.url, 0, ladder(self.aws, stack, types)[0], launches, Timing())
         self.ledger.record(len(launches), "order", order)
-        self.ledger.record(len(launches), "volume", Volume(id="vol-0abc", new=new))
+        self.ledger.record(len(launches), "volume", Volume(id="vol-0abc", at=0, new=new))
         script = user_data(
             self.sweep.store.url, self.image, "us-east-1", len(launches), deadline or order.deadline, gpu
         )

@@ -108,7 +108,7 @@ def test_a_killed_controller_adopts_its_four_instances(here, moto):
     launches = ledger.launches()
     assert weights_in("out") == undisturbed(spec, here / "calm")
     assert [launch.end.reason for launch in launches].count("reclaimed") == 1 and len(launches) <= 5
-    assert len(list(moto.each("ec2", "describe_instances", "Reservations[].Instances[]"))) == len(launches)
+    assert len(moto.instances()) == len(launches)
     assert leftovers(moto) == []
 
 

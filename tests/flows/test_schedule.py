@@ -94,6 +94,8 @@ def test_a_served_schedule_trains_only_on_new_data_and_keeps_its_splits(here, ap
 
 
 def test_the_deploy_workflow_is_idempotent_and_cancelling_its_firing_releases_the_machine(here, api, moto):
+    from prefect.workers.process import ProcessWorker
+
     stack, _ = deploy(
         moto,
         "ci",
@@ -108,7 +110,7 @@ def test_the_deploy_workflow_is_idempotent_and_cancelling_its_firing_releases_th
         {
             "name": "pool",
             "type": "process",
-            "base_job_template": {"job_configuration": {}, "variables": {"properties": {}}},
+            "base_job_template": ProcessWorker.get_default_base_job_template(),
         },
     )
     spec = slow_spec(here, seconds=0.5, name="pooled", schedule=YEARLY, cloud={"stack": "ci"})

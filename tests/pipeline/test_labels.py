@@ -1,7 +1,7 @@
 import pytest
 
 from spotsweep.errors import BadInput
-from support import picture, prepared
+from support import picture, prepared, write_photos
 
 LABELS = ["NA", "007", "a, b"]
 ROWS = [(f"images/{kind}{seed:03}.png", label) for kind, label in enumerate(LABELS) for seed in range(4)]
@@ -87,3 +87,27 @@ def test_columns_name_splits_and_groups(read):
     )
     assert data.summary.counts == {"train": [2] * 3, "val": [1] * 3, "test": [1] * 3}
     assert data.summary.grouped
+
+
+@pytest.mark.parametrize("layout", ["one table", "a table for each split", "a table in each split"])
+def test_tables_beside_train_and_test_folders_keep_those_splits(tmp_path, layout):
+    tables = {}
+    for split, start in (("train", 0), ("test", 50)):
+        for file in sorted(write_photos(tmp_path / split, start=start).rglob("*.png")):
+            name = {"one table": "truth.csv", "a table for each split": f"{split}.csv"}.get(
+                layout, f"{split}/metadata.csv"
+            )
+            tables.setdefault(tmp_path / name, ["file_name,label"]).append(f"{file.name},{file.parent.name.upper()}")
+    for path, lines in tables.items():
+        path.write_text("\n".join(lines))
+    assert prepared(tmp_path).summary.counts == {"train": [9, 9], "val": [1, 1], "test": [10, 10]}
+    assert prepared(tmp_path).summary.classes == ["ANT", "BEE"]
+
+
+def test_an_id_is_not_taken_for_a_file_when_another_column_names_one(read):
+    with pytest.raises(BadInput, match="image_column"):
+        read(table(header="id,Foto,label", name=lambda path: f"1,{path}"))
+
+
+def test_images_that_the_table_leaves_out_are_counted(read):
+    assert "no label were left out: 4, such as images/2000.png" in read(table(ROWS[:8])).summary.notes[0]

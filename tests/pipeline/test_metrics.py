@@ -125,7 +125,7 @@ def test_the_fewest_images_that_can_show_a_target():
     assert [misses_allowed(*case) for case in [(28, 0.1), (29, 0.1), (148, 0.02), (149, 0.02)]] == [-1, 0, -1, 0]
 
 
-@pytest.mark.parametrize("images", [29, 100, 500])
+@pytest.mark.parametrize("images", [29, 200, 1000])
 @pytest.mark.parametrize("target", [{"min_recall": 0.9}, {"max_fpr": 0.1}])
 def test_a_working_point_keeps_its_promise_95_times_in_100(images, target):
     judge, random = Judge(Objective(metric="recall", positive=1, **target), [1, 1], "none"), np.random.default_rng(0)
@@ -135,6 +135,19 @@ def test_a_working_point_keeps_its_promise_95_times_in_100(images, target):
         threshold = bias[0] - bias[1]
         kept.append(stats.norm.sf(threshold, 2) >= 0.9 if "min_recall" in target else stats.norm.sf(threshold) <= 0.1)
     assert 0.945 <= np.mean(kept) < 0.985
+
+
+def test_the_promise_holds_for_the_best_of_many_equal_models():
+    judge, random = (
+        Judge(Objective(metric="specificity", positive=1, min_recall=0.9), [1, 1], "none"),
+        np.random.default_rng(0),
+    )
+    labels, kept = np.repeat([0, 1], 58), []
+    for _ in range(400):
+        models = np.stack([np.zeros((20, 116)), random.normal(2 * labels, size=(20, 116))], 2)
+        bias = judge.bias(max(models, key=lambda logits: judge.merit(logits, labels)), labels)
+        kept.append(stats.norm.sf(-bias[1], 2) >= 0.9)
+    assert np.mean(kept) >= 0.93  # 95%, less two standard errors of this simulation.
 
 
 @pytest.mark.parametrize(

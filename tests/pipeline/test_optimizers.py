@@ -89,6 +89,14 @@ def test_a_full_matrix_optimizer_follows_its_formula(name, keep, add):
     np.testing.assert_allclose(torch.nn.utils.parameters_to_vector(net.parameters()).detach(), expected, atol=1e-5)
 
 
+def test_velocity_starts_from_zero_when_an_overflow_skips_the_first_step():
+    net, scaler = network(optimizer={"name": "momentum"}), torch.amp.GradScaler("cpu")
+    (optimizer,) = build_optimizers(net, None, fused=True)
+    scaler.scale(net(torch.ones(2, 1, 4, 4)).sum() * torch.inf).backward()
+    scaler.step(optimizer)
+    assert not any(optimizer.state[parameter]["momentum_buffer"].any() for parameter in net.parameters())
+
+
 def test_full_matrix_is_refused_for_a_large_model():
     with pytest.raises(BadInput, match="the limit is 2,000"):
         build_optimizers(network({"name": "mlp"}, optimizer={"name": "adagrad", "full_matrix": True}), None, True)

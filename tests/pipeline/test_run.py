@@ -155,7 +155,8 @@ def test_a_last_batch_of_one_and_a_batch_larger_than_the_data_train(bench, batch
 def test_accumulating_the_full_batch_equals_one_large_batch(bench, monkeypatch):
     monkeypatch.setattr(Shape, "chunk", 4)
     runs = [
-        start(bench, FAMILIES["mlp"], optimizer={"name": "sgd"}, train={"batch_size": size}) for size in ("full", 21)
+        start(bench, FAMILIES["mlp"], optimizer={"name": "sgd"}, train={"batch_size": size, "precision": "float32"})
+        for size in ("full", 21)
     ]
     for run in runs:
         finish(run)
@@ -231,6 +232,20 @@ def test_a_gpu_trains_and_resumes(bench, family, resident_share, monkeypatch):
     for run in runs:
         finish(run)
     torch.testing.assert_close(runs[0].network.state_dict(), runs[1].network.state_dict(), atol=0.02, rtol=0.02)
+
+
+@needs_gpu
+@pytest.mark.parametrize("optimizer", ["adamw", "nesterov"])
+def test_a_cuda_graph_trains_as_eager_steps_do_and_resumes(bench, optimizer, capsys):
+    train, val = splits(claim_device("cuda:0", 1))
+    on_gpu, model = replace(bench, train=train, val=val), FAMILIES["mlp"]
+    common = {"optimizer": {"name": optimizer}, "augment": {"rotate_deg": 9}, "regularize": {"dropout": 0.2}}
+    eager, graphed = ({"epochs": 4, "batch_size": 6, "precision": "float32", "cuda_graph": on} for on in (False, True))
+    runs = [start(on_gpu, model, train=each, **common) for each in (eager, graphed)]
+    for run in [*runs, later := resumed(on_gpu, model, 7, train=graphed, **common)]:
+        finish(run)
+    torch.testing.assert_close([runs[1].kept, later.kept], [runs[0].kept] * 2, atol=1e-4, rtol=1e-4)
+    assert "cannot be captured" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("family", FAMILIES)

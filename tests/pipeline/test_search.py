@@ -66,6 +66,18 @@ def test_a_strategy_gives_exactly_the_trials_asked_for_and_more_on_request(tmp_p
     assert len({trial.params["optimizer.lr"] for trial in sweep.trials().values()}) == len(sweep.trials()) == 8
 
 
+def test_workers_that_sample_at_the_same_moment_get_different_points(monkeypatch):
+    spec = Spec(tiny(optimizer={}, train={"epochs": {"int": [1, 9]}}, search={"strategy": "random", "trials": 8}))
+    stale = [Strategy(spec, optuna.storages.InMemoryStorage(), "sweep")._sample(number) for number in range(8)]
+    strategy, first = Strategy(spec, optuna.storages.InMemoryStorage(), "sweep"), dict(enumerate(stale))
+    monkeypatch.setattr(
+        strategy, "_sample", lambda number: first.pop(number, None) or Strategy._sample(strategy, number)
+    )
+    assert (
+        len({str(trial.params) for trial in stale}) < len({str(strategy.propose(number)) for number in range(8)}) == 8
+    )
+
+
 def test_stopping_again_and_again_changes_no_weights(tmp_path):
     tree = tiny(augment={"shift": 0.2}, regularize={"dropout": 0.2}, search={"repeats": 2}, evaluate={"bagging": 2})
     sweep = begin(tmp_path / "a", tree)

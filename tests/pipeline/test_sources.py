@@ -47,7 +47,12 @@ def test_clutter_is_neither_class_nor_image(tmp_path):
 
 @pytest.mark.parametrize(
     "names",
-    [("train", "val", "test"), ("Training", "valid", "Testing"), ("seg_train/seg_train", "validation_set", "test2017")],
+    [
+        ("train", "val", "test"),
+        ("cats_train", "cats-val", "cats test"),
+        ("Training", "valid", "Testing"),
+        ("seg_train/seg_train", "validation_set", "test2017"),
+    ],
 )
 def test_named_splits_are_used_as_named(tmp_path, names):
     for name, count, start in zip(names, (5, 2, 3), (0, 10, 20), strict=True):
@@ -67,6 +72,14 @@ def test_an_unlabelled_test_folder_is_left_out(tmp_path):
     data = prepared(tmp_path)
     assert (data.summary.classes, totals(data)) == (["ant", "bee"], [16, 2, 2])
     assert "no class folder" in data.summary.notes[0]
+
+
+@pytest.mark.parametrize("folders", [("fold1", "fold2"), ("set/train", "set/test", "samples"), ("train", "extra")])
+def test_folders_that_may_or_may_not_be_classes_are_refused(tmp_path, folders):
+    for index, folder in enumerate(folders):
+        write_photos(tmp_path / folder, start=10 * index)
+    with pytest.raises(BadInput, match=r"a class, or are the classes inside|extra lies beside train"):
+        prepared(tmp_path)
 
 
 def test_a_class_may_be_called_train(tmp_path):
@@ -136,6 +149,7 @@ def test_numpy_arrays_in_their_usual_layouts_match_the_files(tmp_path):
     images, labels = arrays()
     layouts = [
         {"images": images, "labels": labels},
+        {"images": images.astype(np.uint16), "labels": labels},
         {"X": images.transpose(0, 3, 1, 2) / 255, "y": np.eye(2)[labels]},
         {"arr_0": images.astype(np.uint16) * 257, "arr_1": labels.astype(str)[:, None]},
     ]
@@ -150,6 +164,7 @@ def test_numpy_arrays_in_their_usual_layouts_match_the_files(tmp_path):
         ({"y": np.array([None] * 20)}, "pickled"),
         ({"x": arrays()[0] / 99 - 1}, "Undo"),
         ({"y": np.zeros(3)}, "3 labels"),
+        ({"y_coarse": np.zeros(20)}, "Keep one"),
     ],
 )
 def test_doubtful_arrays_are_refused(tmp_path, change, message):

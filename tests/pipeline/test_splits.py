@@ -63,6 +63,12 @@ def test_an_image_keeps_its_split_as_the_data_grows(tmp_path):
     assert after.summary.counts["test"] == [4, 4]
 
 
+def test_unchanged_data_with_copies_is_the_same_data_again(tmp_path):
+    shutil.copytree(write_photos(tmp_path) / "ant", tmp_path / "ant" / "backup")
+    first = prepared(tmp_path)
+    assert prepared(tmp_path, first.manifest.placements()).summary == first.summary
+
+
 def test_only_changed_files_are_decoded_again(tmp_path, monkeypatch):
     before, decoded, decode = prepared(write_photos(tmp_path)), [], cache.decode
     monkeypatch.setattr(cache, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))

@@ -72,7 +72,8 @@ class Strict:
 
     def _age(self, resource: str, state: str) -> float:
         """How long ago we first saw a resource in a state."""
-        return self._now() - self._changed.setdefault((resource, state), self._now())
+        now = self._now()
+        return now - self._changed.setdefault((resource, state), now)
 
     def _is_hidden(self, resource: Request) -> bool:
         return self._now() - float(tags_of(resource).get("rehearsal:at", 0)) < self._lag

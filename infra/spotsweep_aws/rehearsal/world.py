@@ -31,11 +31,8 @@ class World:
 
     def tick(self) -> None:
         now = self._aws.timing.now()
-        request = {"Filters": [{"Name": "instance-state-name", "Values": ["running"]}]}
-        running = {
-            each["InstanceId"]: each
-            for each in self._aws.each("ec2", "describe_instances", "Reservations[].Instances[]", **request)
-        }
+        filters = [{"Name": "instance-state-name", "Values": ["running"]}]
+        running = {each["InstanceId"]: each for each in self._aws.instances(Filters=filters)}
         for name, machine in list(self.machines.items()):
             if name not in running and machine.shut_down():
                 del self.machines[name]

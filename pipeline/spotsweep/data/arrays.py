@@ -46,15 +46,22 @@ def read_cifar(batches: list[Path], names: list[str]) -> Listing:
 
 def read_numpy(files: list[Path]) -> Listing:
     """The members of an .npz file, such as `x_train` and `y_train`, or `images` and `labels`."""
-    images = {split_within(file.stem): file for file in files if IMAGE_WORDS.intersection(words(file.stem))}
-    labels = {split_within(file.stem): file for file in files if LABEL_WORDS.intersection(words(file.stem))}
-    if not images or not images.keys() <= labels.keys():
+    images, labels = _by_split(files, IMAGE_WORDS), _by_split(files, LABEL_WORDS)
+    if not images or not images.keys() <= labels.keys() or (None in images and "train" in images):
         found = ", ".join(file.stem for file in files)
         raise BadInput(f"data.source: has the arrays {found}. Call them images and labels, or x_train and y_train.")
     listing = Listing()
     for split, file in images.items():
         _add(listing, file.stem, stamp(file), split, _numpy(file), _numpy(labels[split]))
     return listing
+
+
+def _by_split(files: list[Path], kind: set[str]) -> dict[str | None, Path]:
+    found: dict[str | None, Path] = {}
+    for file in (file for file in files if kind.intersection(words(file.stem))):
+        if (first := found.setdefault(split_within(file.stem), file)) != file:
+            raise BadInput(f"data.source: the arrays {first.stem} and {file.stem} could be the same thing. Keep one.")
+    return found
 
 
 def _numpy(file: Path) -> np.ndarray:
@@ -94,7 +101,7 @@ def _channels_last(images: np.ndarray, name: str) -> np.ndarray:
 
 
 def _white(images: np.ndarray, name: str) -> int:
-    if images.dtype in (np.uint8, np.uint16):
+    if images.dtype == np.uint8 or (images.dtype == np.uint16 and images.max() > 255):
         return int(np.iinfo(images.dtype).max)
     if images.dtype.kind not in "biuf" or not 0 <= images.min() <= images.max() <= 255:
         raise BadInput(f"data.source: {name} must hold pixels from 0 to 1, or from 0 to 255. Undo any normalisation.")

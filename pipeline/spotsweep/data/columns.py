@@ -9,7 +9,7 @@ from spotsweep.spec.config import Data
 
 IMAGE = (
     *("image", "img", "path", "filepath", "imagepath", "imgpath", "file", "filename", "imagefile", "imagename"),
-    *("imagefilename", "photo", "picture", "imageid", "imgid", "id", "name"),
+    *("imagefilename", "imgname", "photo", "picture", "imageid", "imgid", "id", "name"),
 )
 LABEL = ("label", "labels", "class", "classname", "labelname", "category", "target")
 SPLIT = ("split", "set", "subset", "partition")

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from spotsweep.data.listing import Listing, is_image, split_named, tidy
+from spotsweep.data.listing import Listing, is_image, split_named, split_within, tidy
 from spotsweep.errors import BadInput
 
 # Each file, with the folders between it and the level being read.
@@ -34,12 +34,20 @@ def _label(images: Nested) -> dict[Path, tuple[str, str | None]]:
     for file, folders in images.items():
         if folders:
             tops[folders[0]][file] = folders[1:]
+    inner = {top: {folders[0] for folders in inside.values() if folders} for top, inside in tops.items()}
     # A folder called train that holds only images is a class, unless the others are called val or test.
-    train = [top for top in tops if split_named(top) == "train"]
-    if train and (all(map(split_named, tops)) or any(any(tops[top].values()) for top in train)):
+    train = [top for top in tops if split_named(top) == "train" or (inner[top] and split_within(top) == "train")]
+    if train and (all(map(split_named, tops)) or any(inner[top] for top in train)):
         return _label_split_folders(tops, train)
     if tops and all(folders and split_named(folders[0]) for inside in tops.values() for folders in inside.values()):
         return {file: (top, split_named(folders[0])) for top in tops for file, folders in tops[top].items()}
+    layouts = Counter(frozenset(names) for names in inner.values() if len(names) > 1)
+    for top, names in inner.items():
+        if layouts[frozenset(names)] > 1 or (len(names) > 1 and "train" in map(split_named, names)):
+            raise BadInput(
+                f"data.source: is {tidy(top)} a class, or are the classes inside it, such as {tidy(min(names))}? "
+                "Name the folder that holds the classes, put each class's images in one folder, or add a labels CSV."
+            )
     return {file: (top, None) for top in tops for file in tops[top]}
 
 
@@ -48,10 +56,12 @@ def _label_split_folders(tops: dict[str, Nested], train: list[str]) -> dict[Path
     labelled: dict[Path, tuple[str, str | None]] = {}
     for top, inside in tops.items():
         found = {file: folders[0] for file, folders in _unwrapped(inside, classes).items() if folders}
-        split = split_named(top)
-        if found and not split and classes.intersection(found.values()):
-            raise BadInput(f"data.source: {tidy(top)} lies beside {train[0]}. Rename it val or test, or move it away.")
-        if split and (classes.intersection(found.values()) or len(set(found.values())) > 1):
+        labels = {label.casefold() for label in found.values()}
+        if len(labels) > 1 or labels.intersection(map(str.casefold, classes)):  # And not just test/unknown/.
+            if not (split := split_named(top) or split_within(top)):
+                raise BadInput(
+                    f"data.source: {tidy(top)} lies beside {tidy(train[0])}. Rename it val or test, or move it."
+                )
             labelled |= {file: (label, split) for file, label in found.items()}
     return labelled
 

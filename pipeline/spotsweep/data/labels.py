@@ -7,10 +7,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from spotsweep.data.columns import Columns, find_columns, no_columns, split_in_cell
-from spotsweep.data.listing import IMAGE_SUFFIXES, Listing, is_image, split_named, tidy
+from spotsweep.data.listing import IMAGE_SUFFIXES, Item, Listing, is_image, split_named, tidy
 from spotsweep.errors import BadInput
 from spotsweep.home import home
 from spotsweep.spec.config import Data
@@ -19,22 +19,23 @@ HEADER_WITHIN = 30  # Rows. Titles and notes may come first.
 
 
 def read_labels(tables: list[Path], files: list[Path], data: Data) -> Listing:
-    """Several tables are the splits that their names say."""
-    listing, finder = Listing(), Finder(tables[0].parent, files)
+    """Several tables are the splits that their names, or their folders' names, say."""
+    listing, root, named = Listing(), Path(os.path.commonpath([table.parent for table in tables])), set()
     spellings: dict[str, tuple[str, str]] = {}
     for table in tables:
-        named_split = split_named(table.stem) if len(tables) > 1 else None
-        text = _text(table)
+        text, own_split = _text(table), split_of_table(table)
         if (found := _header(text, data)) is None:
-            if named_split == "test":
+            if own_split == "test" and len(tables) > 1:
                 listing.notes.append(f"{table.name} has no labels, and was left out.")
                 continue
             raise no_columns(str(table), text.strip().partition("\n")[0].strip())
-        columns, header, rows = found
+        finder, (columns, header, rows) = Finder(table.parent, files), found
         for line, cells in _body(table, header, rows):
             where, name, label = f"{table}: line {line}", cells[columns.image], cells[columns.label]
-            split = named_split if columns.split is None else split_in_cell(cells[columns.split], where) or named_split
-            file = finder.find(name, split, where)
+            if not is_image(PurePath(name)) and any(is_image(PurePath(cell)) for cell in cells):
+                raise BadInput(f"{where}: does {header[columns.image]} name the files? Set data.image_column.")
+            split = None if columns.split is None else split_in_cell(cells[columns.split], where)
+            file = finder.find(name, split or own_split, where)
             if not (file and label):
                 listing.unreadable.append((name or where, "no label" if file else f"no such file (line {line})"))
                 continue
@@ -42,8 +43,34 @@ def read_labels(tables: list[Path], files: list[Path], data: Data) -> Listing:
             if first != label:
                 raise BadInput(f"{where}: is {label!r} the class {first!r} of {first_seen}? Spell each class one way.")
             group = None if columns.group is None else cells[columns.group]
-            listing.add_file(file, os.path.relpath(file, table.parent), label, split, group)
+            listing.add_file(
+                file, os.path.relpath(file, root), label, split or (own_split if tables[1:] else None), group
+            )
+            named.add(file)
+    _split_by_folders(listing.items)
+    if unnamed := [file for file in files if is_image(file) and file.is_relative_to(root) and file not in named]:
+        example = tidy(os.path.relpath(unnamed[0], root))
+        listing.notes.append(f"Images that have no label were left out: {len(unnamed):,}, such as {example}.")
     return listing
+
+
+def split_of_table(table: Path) -> str | None:
+    return split_named(table.stem) or split_named(table.parent.name)
+
+
+def holds_labels(table: Path, data: Data) -> bool:
+    """Whether it has the header of a labels file, and is not what `predict` wrote."""
+    found = _header(_text(table), data)
+    return found is not None and "confidence" not in found[1]
+
+
+def _split_by_folders(items: list[Item]) -> None:
+    """Where the table names no splits, train and test folders still do."""
+    folders = [[folder for folder in item.name.split("/")[:-1] if folder != item.label] for item in items]
+    splits = [next(filter(None, map(split_named, each)), None) for each in folders]
+    if "train" in splits and not any(item.split for item in items):
+        for item, split in zip(items, splits, strict=True):
+            item.split = split
 
 
 def _text(table: Path) -> str:
@@ -94,7 +121,7 @@ class Finder:
         self._root = root
         self._whole: dict[tuple[str, ...], list[Path]] = defaultdict(list)
         self._endings: dict[tuple[str, ...], list[Path]] = defaultdict(list)
-        for file in filter(is_image, files):
+        for file in (file for file in files if is_image(file) and file.is_relative_to(root)):
             *folders, name = tidy(file.relative_to(root).as_posix()).casefold().split("/")
             stem = name.rpartition(".")[0]
             for last in {name, stem, _without_zeros(stem)}:

@@ -40,7 +40,7 @@ def _add_rows(listing: Listing, file: Path, split: str | None, data: Data) -> No
     number = unlabelled = 0
     for row_group in range(table.num_row_groups):
         for index, row in enumerate(table.read_row_group(row_group, wanted).to_pylist()):
-            name, label = f"{file.name}#{number}", row[header[columns.label]]
+            name, label = f"{file.parent.name}/{file.name}#{number}", row[header[columns.label]]
             number += 1
             if label is None or (names and not 0 <= label < len(names)):
                 unlabelled += 1

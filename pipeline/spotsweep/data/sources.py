@@ -7,8 +7,8 @@ from pathlib import Path
 from spotsweep.data import archives, arrays
 from spotsweep.data.downloads import DOWNLOADS, download
 from spotsweep.data.folders import read_folders
-from spotsweep.data.labels import read_labels
-from spotsweep.data.listing import Listing, is_image, split_named, walk
+from spotsweep.data.labels import holds_labels, read_labels, split_of_table
+from spotsweep.data.listing import Listing, is_image, split_named, tidy, walk
 from spotsweep.errors import BadInput
 from spotsweep.spec.config import Data
 
@@ -59,21 +59,29 @@ def _read_path(path: Path, data: Data, classes: list[str]) -> Listing:
 
 
 def _read_images(root: Path, files: list[Path], data: Data) -> Listing:
-    """By a labels file that lies above all the images, if there is one; otherwise by their folders."""
+    """By labels files that lie above the images, if there are any; otherwise by their folders."""
     homes = {file.parent for file in files if is_image(file)}
     tables = [file for file in files if file.suffix.lower() in TABLES]
-    tables = [table for table in tables if all(folder.is_relative_to(table.parent) for folder in homes)]
-    chosen = [table for table in tables if split_named(table.stem)]
-    chosen = chosen or [table for table in tables if re.search("label|metadata|annotation", table.stem.lower())]
+    above = [table for table in tables if all(folder.is_relative_to(table.parent) for folder in homes)]
+    in_splits = [table for table in tables if table.name == "metadata.csv" and split_named(table.parent.name)]
+    chosen = (
+        [table for table in above if split_named(table.stem)]
+        or [table for table in above if "label" in table.stem.lower()]
+        or [table for table in above or in_splits if holds_labels(table, data)]
+    )
     if not chosen:
         listing = read_folders(root, files)
-        if not tables or len({item.label for item in listing.items}) > 1:
-            return listing
-        chosen = tables
-    if len(chosen) > 1 and not all(split_named(table.stem) for table in chosen):
+        return (
+            listing
+            if not above or len({item.label for item in listing.items}) > 1
+            else read_labels(above[:1], files, data)
+        )
+    if len(chosen) > 1 and len({None, *map(split_of_table, chosen)}) <= len(chosen):
         raise BadInput(f"data.source: {chosen[0].name} and {chosen[1].name} could each hold the labels. Name one.")
-    listing = read_labels(chosen, [file for file in files if file.is_relative_to(chosen[0].parent)], data)
-    listing.notes.append(f"The labels come from {' and '.join(table.name for table in chosen)}.")
+    listing = read_labels(chosen, files, data)
+    listing.notes.append(
+        f"The labels come from {' and '.join(tidy(str(table.relative_to(root))) for table in chosen)}."
+    )
     return listing
 
 

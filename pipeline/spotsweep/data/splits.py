@@ -15,14 +15,14 @@ RANK = {None: 0, "train": 1, "val": 2, "test": 3}
 def make_splits(images: list[Decoded], data: Data, placed: dict[str, str]) -> tuple[list[Decoded], Dropped]:
     """The images to keep, each with its split set, in an order that depends on neither names nor labels."""
     carved = {"test": data.test_fraction, "val": data.val_fraction}
-    for split in {image.item.split for image in images}:
-        carved.pop(split or "", None)
+    named = {image.item.split for image in images} & carved.keys()
+    carved = {split: fraction for split, fraction in carved.items() if split not in named}
     for image in images:
         if image.item.split in (None, "train"):
             image.item.split = placed.get(image.identity) or placed.get(f"group {image.item.group}")
     dropped: Dropped = []
     images = _keep_most_held_out(images, lambda image: image.look, "is the same image as", dropped)
-    images = _without_copies(images, dropped)
+    images = _without_copies(images, named, dropped)
     if data.group_by:
         images = _keep_most_held_out(images, _unit, "shares its group with", dropped)
     _carve(images, carved, data.split_seed)
@@ -56,11 +56,11 @@ def _keep_most_held_out(
     return kept
 
 
-def _without_copies(images: list[Decoded], dropped: Dropped) -> list[Decoded]:
+def _without_copies(images: list[Decoded], named: set[str | None], dropped: Dropped) -> list[Decoded]:
     """Held-out splits that the source names are left whole, so that scores on them can be compared."""
     kept = []
     for copies in _sets(images, lambda image: image.look):
-        if len(copies) == 1 or copies[0].item.split in ("val", "test"):
+        if len(copies) == 1 or copies[0].item.split in named:
             kept += copies
         elif len(labels := sorted({image.item.label for image in copies})) > 1:
             dropped += [(image.item.name, f"its copies have the labels {' and '.join(labels)}") for image in copies]

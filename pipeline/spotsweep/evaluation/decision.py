@@ -22,13 +22,16 @@ class Judge:
         # What turns logits that were trained on evened-out classes into those for the classes as they occur.
         self.offset = self._log_prior * (balance != "none")
 
-    def bias(self, val_logits: np.ndarray, val_labels: np.ndarray) -> np.ndarray:
-        objective, positive = self.objective, self.objective.positive
-        if positive is None or not (objective.min_recall or objective.max_fpr):
+    def bias(self, val_logits: np.ndarray, val_labels: np.ndarray, *, choosing: bool = False) -> np.ndarray:
+        """The served model's; or, when `choosing`, the one under which epochs and trials are compared."""
+        objective = self.objective
+        if not (objective.min_recall or objective.max_fpr):
             return self.offset - self._log_prior * (objective.metric == "balanced_accuracy")
-        guarded, error = _guarantee(objective)
-        leads = np.sort((val_logits[:, guarded] - val_logits[:, 1 - guarded])[val_labels == guarded])
-        return np.eye(2)[guarded] * (MARGIN - float(leads[max(0, misses_allowed(len(leads), error))]))
+        guarded, error, needed = _guarantee(objective)
+        leads = (val_logits[:, guarded] - val_logits[:, 1 - guarded])[val_labels == guarded]
+        if len(leads) >= 2 * needed:  # The search favours lucky thresholds, so the served one is set on other images.
+            leads = leads[choosing::2]
+        return np.eye(2)[guarded] * (MARGIN - float(np.sort(leads)[max(0, misses_allowed(len(leads), error))]))
 
     def score(self, logits: np.ndarray, labels: np.ndarray, bias: np.ndarray, metric: str | None = None) -> float:
         decisions = (logits + bias).argmax(1)
@@ -37,14 +40,17 @@ class Judge:
         )
 
     def merit(self, val_logits: np.ndarray, val_labels: np.ndarray) -> float:
-        score = self.score(val_logits, val_labels, self.bias(val_logits, val_labels))
+        score = self.score(val_logits, val_labels, self.bias(val_logits, val_labels, choosing=True))
         return 0.0 if math.isnan(score) else self.objective.sign * score
 
 
-def _guarantee(objective: Objective) -> tuple[int, float]:
-    """The class whose error rate a working point bounds, and the bound."""
+def _guarantee(objective: Objective) -> tuple[int, float, int]:
+    """The class whose error rate a working point bounds, the bound, and the fewest images that can show it."""
     positive = objective.positive or 0
-    return (positive, 1 - objective.min_recall) if objective.min_recall else (1 - positive, objective.max_fpr or 0)
+    guarded, error = (
+        (positive, 1 - objective.min_recall) if objective.min_recall else (1 - positive, objective.max_fpr or 0)
+    )
+    return guarded, error, math.ceil(math.log(RISK) / math.log(1 - error))
 
 
 @cache
@@ -59,14 +65,16 @@ def too_few_images(objective: Objective, data: Summary) -> str | None:
     """Why the working point's target cannot be shown on this validation split, if it cannot."""
     if not (objective.min_recall or objective.max_fpr):
         return None
-    guarded, error = _guarantee(objective)
-    have, needed = data.counts["val"][guarded], math.ceil(math.log(RISK) / math.log(1 - error))
-    if have >= needed:
+    guarded, _, needed = _guarantee(objective)
+    if (have := data.counts["val"][guarded]) >= 2 * needed:
         return None
     target = f"min_recall {objective.min_recall}" if objective.min_recall else f"max_fpr {objective.max_fpr}"
+    count = f"validation images of {data.classes[guarded]}, and there are {have}"
+    if have < needed:
+        return f"{target} cannot be shown: that takes {needed} {count}. The threshold promises nothing."
     return (
-        f"{target} cannot be shown: that takes {needed} validation images of {data.classes[guarded]}, and there are "
-        f"{have}. The threshold gets all of those right, but promises nothing."
+        f"{target} is less than 95% sure, because the images that set the threshold also choose the winner. "
+        f"Keeping the two apart takes {2 * needed} {count}."
     )
 
 

@@ -146,7 +146,7 @@ class Evaluation:
         def scorer(trial: Trial) -> Any:
             logits = load(read(self.sweep.store, f"logits/{trial.number:05}.safetensors"))["val"]
             judge = self.judge_of(trial, objective)
-            return _scorer(judge, logits, labels, judge.bias(logits, labels), objective.metric)
+            return _scorer(judge, logits, labels, judge.bias(logits, labels, choosing=True), objective.metric)
 
         ranked = self.sweep.ranked(self.trials, "complete")[: RUNNERS_UP + 1]
         scorers = [scorer(trial) for trial in ranked]

@@ -13,6 +13,7 @@ from spotsweep.evaluation.evaluate import Evaluation
 from spotsweep.evaluation.report import render_report
 from spotsweep.evaluation.spreadsheet import write_rows
 from spotsweep.records import Trial
+from spotsweep.search.claims import Claims
 from spotsweep.spec.load import dump
 from spotsweep.spec.recipe import travelling_reference
 from spotsweep.spec.section import is_file_reference
@@ -22,9 +23,14 @@ from spotsweep.sweep import Sweep
 TRIAL_FIELDS = ("number", "state", "params", "epochs", "score", "weights_sha256", "error")
 
 
-def save_outputs(sweep: Sweep, cloud: dict[str, Any] | None, copy: Store) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """Write them to the sweep folder and to the user's copy of it. Returns the result, and the other files by name."""
-    result, files = _conclude(sweep, cloud)
+def save_outputs(
+    sweep: Sweep, cloud: dict[str, Any] | None, copy: Store, stopped: str = "budget"
+) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Write them to the sweep folder and to the user's copy of it. Returns the result, and the other files by name.
+
+    `stopped` is the status if work is left.
+    """
+    result, files = _conclude(sweep, cloud, "cancelled" if sweep.store.get("cancel") else stopped)
     save_result(sweep, copy, result, files)
     sweep.save_summary()
     return result, files
@@ -36,8 +42,7 @@ def save_result(sweep: Sweep, copy: Store, result: dict[str, Any], files: dict[s
             store.put(name, contents)
 
 
-def _conclude(sweep: Sweep, cloud: dict[str, Any] | None) -> tuple[dict[str, Any], dict[str, bytes]]:
-    stopped = "cancelled" if sweep.store.get("cancel") else "budget"
+def _conclude(sweep: Sweep, cloud: dict[str, Any] | None, stopped: str) -> tuple[dict[str, Any], dict[str, bytes]]:
     trials = sweep.trials()
     finals = [(final, sweep.outcome(final)) for final in sweep.finals(trials)]
     ended = [(final, outcome) for final, outcome in finals if outcome]
@@ -58,6 +63,7 @@ def _conclude(sweep: Sweep, cloud: dict[str, Any] | None) -> tuple[dict[str, Any
         return result, files
     if finals[0][1].error:
         sweep.store.delete(f"finals/{finals[0][0].name}/outcome.json")  # So that the next run tries again.
+        Claims(sweep.store).forget(finals[0][0].name)
         raise SweepError(f"Trial {ranked[0].number} won, but could not be tested: {finals[0][1].error}")
     evaluation = Evaluation(sweep, trials, ended)
     result["best"] |= _plain(
@@ -83,6 +89,7 @@ def best_yaml(sweep: Sweep, winner: Trial) -> str:
     """A sweep of one trial that gives the winner's weights again, on the same kind of CPU."""
     config, recipe = sweep.spec.config, winner.recipe.model_dump(mode="json")
     tree = config.model_dump(mode="json", include={"seed", "data", "evaluate", "cloud"})
+    tree["evaluate"] |= sweep.header.objective.model_dump(include={"max_fpr", "min_recall"})  # They chose its epoch.
     tree["data"]["balance"] = recipe.pop("balance")
     tree["data"]["image_size"] = list(sweep.header.data.size)
     for section in ("model", "optimizer"):

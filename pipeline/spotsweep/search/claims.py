@@ -55,6 +55,12 @@ class Claims:
     def take(self, task: str, standing: Standing, owner: str) -> bool:
         return self._store.create(f"claims/{task}.{standing.attempts:04}", owner.encode())
 
+    def forget(self, task: str) -> None:
+        """Start a task's count of crashes afresh. Only while no worker runs."""
+        for key in self._store.list("claims"):
+            if key.rpartition(".")[0] == f"claims/{task}":
+                self._store.delete(key)
+
     def declare_ended(self, machine_or_owner: str, how: str) -> None:
         self._store.create(f"ended/{machine_or_owner}", how.encode())
 

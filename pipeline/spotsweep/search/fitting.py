@@ -39,7 +39,7 @@ def blaming_the_recipe() -> Iterator[None]:
             "out of GPU memory. Lower train.batch_size or data.image_size, or use a larger GPU."
         ) from None
     except (Exception, SystemExit) as error:
-        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
             raise
         traceback.print_exc()
         raise Failed(explain(error)) from None

@@ -14,15 +14,12 @@ class Job:
     open_store: Callable[[], Store]  # Each process makes its own connections.
     machine: str
     data: Path  # The prepared arrays.
-    disk: Path  # For checkpoints and scratch files.
+    disk: Path  # For checkpoints.
+    scratch: Path  # For what the machine's workers share, and nobody needs afterwards.
     grace_seconds: float  # How long workers get to save their place once they are told to stop.
     wrap_up_at: float = math.inf  # When trials pause, and the best one so far is tested.
     needs_gpu: bool = False
     storage_url: str | None = None  # `search.storage`, with its password.
-
-    @property
-    def scratch(self) -> Path:
-        return self.disk / ".scratch"
 
 
 def every(seconds: float, ask: Callable[[], bool]) -> Callable[[], bool]:

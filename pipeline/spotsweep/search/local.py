@@ -75,6 +75,7 @@ def main() -> None:
             machine=name,
             data=Path(data),
             disk=store.root,
+            scratch=store.root / ".scratch",
             grace_seconds=GRACE_SECONDS,
             wrap_up_at=wrap_up_at,
             storage_url=storage_url,

@@ -112,7 +112,7 @@ def _work(job: Job, owner: str, device: str, threads: int, parent: int, errors: 
     stops: list[int] = []
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches us through the machine.
     signal.signal(signal.SIGTERM, lambda number, _: stops.append(number))
-    _keep_freed_memory()
+    keep_freed_memory()
     try:
         Worker(job, owner, claim_device(device, threads), lambda: bool(stops) or os.getppid() != parent).work()
     except Exception as error:  # Not a trial's: the disk, the store or the device has failed.
@@ -123,7 +123,7 @@ def _work(job: Job, owner: str, device: str, threads: int, parent: int, errors: 
             sys.exit(128 + signal.SIGTERM)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc would hand each step's activations back to the kernel, and fault them in again for the next."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

@@ -19,7 +19,12 @@ warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
 
 RANDOM_TRIALS = 5  # Before a model of the scores takes over.
 DRAWS = 50  # To find a point that has not been tried.
-STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
+STATES = {
+    "complete": TrialState.COMPLETE,
+    "pruned": TrialState.PRUNED,
+    "diverged": TrialState.PRUNED,  # That steers samplers away from it, whereas they ignore a failure.
+    "failed": TrialState.FAIL,
+}
 
 
 class Strategy:
@@ -46,9 +51,18 @@ class Strategy:
     def propose(self, number: int) -> tuple[Recipe, dict[str, Any]]:
         """A trial's recipe and swept values. Asking again gives the same ones."""
         self._catch_up()
-        if (trial := self._find(number)) is None:
-            trial = self._sample(number)
-            self._study(number).add_trial(trial)  # One write, so that a kill cannot leave half a point.
+        study, trial = self._study(number), self._find(number)
+        for _ in range(3):
+            if trial and not any(
+                other.user_attrs["params"] == trial.user_attrs["params"]
+                for other in study.get_trials(deepcopy=False)[: trial.number]
+            ):
+                break
+            if trial:  # Another worker drew the same point at the same moment.
+                study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
+            study.add_trial(self._sample(number))  # One write, so that a kill cannot leave half a point.
+            trial = self._find(number)
+        assert trial
         return Recipe.model_validate(trial.user_attrs["recipe"]), trial.user_attrs["params"]
 
     def should_prune(self, number: int, epoch: int, merit: float) -> bool:
@@ -66,10 +80,7 @@ class Strategy:
             for trial in study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
                 record = records.get(trial.user_attrs["number"])
                 if record and record.state != "running":
-                    # A diverged trial counts as pruned, which steers samplers away; they ignore a failed one.
-                    state = STATES.get(
-                        record.state, TrialState.PRUNED if record.state == "diverged" else TrialState.FAIL
-                    )
+                    state = STATES[record.state]
                     value = sign * (record.score or 0) if state == TrialState.COMPLETE else None
                     with suppress(optuna.exceptions.UpdateFinishedTrialError):
                         study.tell(trial.number, value, state, skip_if_finished=True)

@@ -20,7 +20,7 @@ Metric = Literal["accuracy", "balanced_accuracy", "f1", "auc", "loss"]
 class Data(Section):
     source: str = setting(..., "A folder, archive, labels file, `.npz`, Parquet file, `s3://` address or name.")
     image_size: Side | tuple[Side, Side] | None = setting(
-        None, "A side, or `[height, width]`. Unless set: a timm model's own size, else the images' own, up to 64."
+        None, "A side, or `[height, width]`. Unless set: 224 for a timm model, else the images' own up to 64."
     )
     fit: Literal["stretch", "pad", "crop"] = setting("stretch", "How an image of another shape is made to fit.")
     val_fraction: Share = setting(0.1, "Carved from train when the source names no validation split.")

@@ -156,8 +156,9 @@ class Train(Section):
         5, "Stop when validation has not improved for more epochs than this. `null` turns early stopping off."
     )
     device: Literal["auto", "cpu", "cuda", "mps"] = setting("auto", "`auto` takes CUDA, then MPS, then the CPU.")
+    cuda_graph: bool = setting(False, "Replay each step as a CUDA graph. For small models, with Adam or an SGD.")
     precision: Literal["mixed", "float32"] = setting(
-        "mixed", "`mixed` trains in 16 bits on CUDA, and convolutions on a CPU that has bfloat16 instructions."
+        "mixed", "`mixed` trains in 16 bits on CUDA, and on a CPU that has bfloat16 instructions."
     )
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from spotsweep.hashing import digest
 from spotsweep.spec.recipe import Augment
+from spotsweep.store import FolderStore
 from spotsweep.training.images import Images, cut, to_float
 from spotsweep.training.network import Network
 
@@ -44,8 +45,7 @@ class Features:
                 with path.with_suffix(".lock").open("w") as lock, suppress(BlockingIOError):
                     fcntl.flock(lock, mode)
                     if not path.exists():
-                        path.with_suffix(".new").write_bytes(save({"": _extract(network, images, view, chunk)}))
-                        path.with_suffix(".new").replace(path)
+                        FolderStore(folder).put(path.name, save({"": _extract(network, images, view, chunk)}))
         self._count, self._table = len(images), torch.cat([load_file(path)[""] for path in jobs]).to(images.device)
 
     def batches(self, rows: np.ndarray, cuts: Sequence[slice], view: np.ndarray | int = 0) -> Iterator[Tensor]:

@@ -89,8 +89,8 @@ class Network(nn.Module):
                     layer.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[3]))
                 )
             logits = self(probe)
-        # Only convolutions gain from it, and oneDNN gives a strided one garbage gradients on an input one pixel wide.
-        self.suits_cpu_bfloat16 = bool(convolutions) and 1 not in widths
+        # oneDNN gives a strided convolution garbage gradients on an input that is one pixel wide.
+        self.suits_cpu_bfloat16 = 1 not in widths
         if getattr(logits, "shape", None) != (2, self.shape.classes):
             gave = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise BadInput(

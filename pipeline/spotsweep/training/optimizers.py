@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import optim
 
 from spotsweep.errors import BadInput
@@ -56,7 +57,11 @@ def _optimizer(settings: recipe.Optimizer, groups: list[dict[str, Any]], lr: flo
         return optim.Adagrad(groups, foreach=True)
     if name == "rmsprop":
         return optim.RMSprop(groups, alpha=beta2, foreach=True)
-    return optim.SGD(groups, momentum=0 if name == "sgd" else momentum, nesterov=name == "nesterov", fused=fused)
+    sgd = optim.SGD(groups, momentum=0 if name == "sgd" else momentum, nesterov=name == "nesterov", fused=fused)
+    # Left to the fused kernel, the velocity stays uninitialised when a float16 overflow skips the first step.
+    for parameter in (p for group in groups for p in group["params"] if name != "sgd"):
+        sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return sgd
 
 
 def lr_factor(settings: recipe.Optimizer, step: int, steps: int) -> float:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from spotsweep.training import augment
 from spotsweep.training.device import half_precision
+from spotsweep.training.graph import Graphed
 from spotsweep.training.images import to_float
 from spotsweep.training.network import Network
 from spotsweep.training.optimizers import build_optimizers
@@ -25,14 +26,33 @@ class Stepper:
         self._network, self._device = network, device
         self._regularizer = WeightRegularizer(network.recipe.regularize, network.weights())
         self._optimizers = build_optimizers(network, files, fused=device.type in ("cpu", "cuda"))
-        self._peaks = [[group["lr"] for group in optimizer.param_groups] for optimizer in self._optimizers]
+        self._peaks = [group["lr"] for group in self._groups()]
         self._parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        mixed = network.recipe.train.precision == "mixed"
+        train = network.recipe.train
+        mixed = train.precision == "mixed"
         self._half = half_precision(device, network.suits_cpu_bfloat16) if mixed else None
         self._scaler = torch.amp.GradScaler(enabled=self._half == torch.float16)
+        self._graphed: Graphed | None = None
+        # A graph needs its learning rate as a tensor, and must not wait to check for overflow.
+        is_fused = all(group.get("fused") for group in self._groups())
+        if train.cuda_graph and device.type == "cuda" and is_fused and not self._scaler.is_enabled():
+            self._rates = torch.zeros(len(self._peaks), device=device)
+            self._graphed = Graphed(lambda inputs, draws: self._descend([(inputs, draws)], len(inputs)))
 
     def step(self, chunks: Iterable[Chunk], count: int, lr_factor: float) -> Tensor:
         """Descend the mean loss of the `count` images in the chunks, and return their summed loss."""
+        if self._graphed and self._network.recipe.train.batch_size != "full":
+            for group, peak, rate in zip(self._groups(), self._peaks, self._rates, strict=True):
+                group.update(lr=rate.fill_(peak * lr_factor), capturable=True)
+            return self._graphed(*next(iter(chunks)))
+        for group, peak in zip(self._groups(), self._peaks, strict=True):
+            group["lr"] = peak * lr_factor
+        return self._descend(chunks, count)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def _descend(self, chunks: Iterable[Chunk], count: int) -> Tensor:
         for parameter in self._parameters:
             parameter.grad = None
         with self._regularizer.noise():
@@ -40,9 +60,7 @@ class Stepper:
         for optimizer in self._optimizers:
             self._scaler.unscale_(optimizer)
         self._regularizer.add_penalties()
-        for optimizer, peaks in zip(self._optimizers, self._peaks, strict=True):
-            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
-                group["lr"] = peak * lr_factor
+        for optimizer in self._optimizers:
             self._scaler.step(optimizer)
         self._scaler.update()
         return sum(others, first)

@@ -1,0 +1,104 @@
+"""Getting an instance: going down the ladder of offers until EC2 takes an order."""
+
+from botocore.exceptions import ClientError
+
+from spotsweep_aws.account import tagged
+from spotsweep_aws.errors import CloudError, code_of, is_logged_out, is_new_role, is_transient
+from spotsweep_aws.ledger import End, Launch
+from spotsweep_aws.offers import Offer, ladder, quota_advice
+from spotsweep_aws.orders import Plan, write_order
+from spotsweep_aws.site import Site
+
+NO_CAPACITY = {
+    *("InsufficientInstanceCapacity", "InsufficientCapacity", "UnfulfillableCapacity", "Unsupported"),
+    *("InsufficientFreeAddressesInSubnet", "SpotMaxPriceTooLow"),
+}
+NO_QUOTA = {"MaxSpotInstanceCountExceeded", "VcpuLimitExceeded", "InstanceLimitExceeded"}
+PASSES = 10  # Over the time that we wait for capacity.
+
+
+class Launcher:
+    def __init__(self, site: Site, slot: int, plan: Plan | None) -> None:
+        self._site, self._ledger, self._timing, self._slot = site, site.ledger, site.aws.timing, slot
+        self.plan = plan  # None once it has given up.
+        self.out_of_budget = False
+        self.next_pass = 0.0
+        self._ladder: list[Offer] = []
+        self._refusals: list[str] = []  # In this pass.
+        self._refused_since: float | None = None
+
+    def order(self, plan: Plan, launches: list[Launch], home_zone: str | None) -> None:
+        """Reserve and send orders until one is taken."""
+        site = self._site
+        self._ladder = self._ladder or ladder(site.aws, site.stack, plan.types, home_zone)
+        while self._ladder:
+            order = write_order(plan, site.stack, site.folder, self._slot, self._ladder[0], launches, self._timing)
+            if order is None:
+                self._ladder.pop(0)
+            elif not self._ledger.record(len(launches), "order", order):
+                return  # Another slot has reserved money since we looked.
+            else:
+                self.send(Launch(number=len(launches), order=order))
+                launches = self._ledger.launches()
+                if any(not each.end and each.order.slot == self._slot for each in launches):
+                    return
+        self._end_pass(plan, launches)
+
+    def _end_pass(self, plan: Plan, launches: list[Launch]) -> None:
+        refusals, self._refusals, now = self._refusals, [], self._timing.now()
+        if not refusals:
+            self.out_of_budget, self.plan = True, None
+            return
+        # Instances that run, or have only just ended, count against the quota.
+        ours = any(each.instance and (not each.end or now < each.end.at + self._timing.visible) for each in launches)
+        names = [each.name for each in plan.types]
+        if set(refusals) <= NO_QUOTA and not ours:
+            raise CloudError(f"The account's vCPU quota admits no {' or '.join(names)}. {quota_advice(names)}")
+        if self._refused_since is None:
+            self._refused_since = now
+            self._site.say(f"EC2 has no room ({', '.join(sorted(set(refusals)))}); trying again.")
+        if now > self._refused_since + self._timing.capacity:
+            self.plan = None
+            if all(each.end for each in launches):
+                raise CloudError(f"EC2 has had no {' or '.join(names)} to give. Add other types, or run again later.")
+        self.next_pass = now + self._timing.capacity / PASSES
+
+    def send(self, launch: Launch, *, patient: bool = True) -> None:
+        """Send an order, or send it again: its token makes EC2 answer with the same instance."""
+        order, offer = launch.order, launch.order.offer
+        if self._timing.now() > min(order.deadline, order.at + self._timing.boot):
+            self._write_off(launch)
+            return
+        try:
+            # botocore would retry a lack of capacity, which is an HTTP 500.
+            reply = self._site.aws.client("ec2", retry=False).run_instances(**order.request)
+        except ClientError as error:
+            code, will_pass = code_of(error), is_transient(error) or (patient and is_new_role(error))
+            if code not in NO_CAPACITY and (will_pass or is_logged_out(error)):
+                raise
+            self._ledger.record(launch.number, "end", End(at=order.at, reason="refused", message=code))
+            if code not in NO_CAPACITY | NO_QUOTA:
+                raise CloudError(f"EC2 refused to launch {offer.type}: {error}") from None
+            self._refusals.append(code)
+            self._ladder = [other for other in self._ladder if not _fails_alike(other, offer, code)]
+            return
+        self._ladder, self._refusals, self._refused_since = [], [], None
+        self._ledger.record(launch.number, "answered", self._timing.now())
+        if self._ledger.record(launch.number, "instance", instance := reply["Instances"][0]["InstanceId"]):
+            self._site.say(f"Launched {instance}: {offer}.")
+
+    def _write_off(self, launch: Launch) -> None:
+        """An order too old to send. If it was sent, the instance got no volume, and has powered itself off."""
+        order = launch.order
+        tags = {key: order.tags[key] for key in ("spotsweep:folder", "spotsweep:launch")}
+        if found := self._site.aws.instances(Filters=tagged(tags)):
+            self._ledger.record(launch.number, "instance", found[0]["InstanceId"])
+        else:
+            at = min(order.stopped_by, order.at + self._timing.boot)
+            self._ledger.record(launch.number, "end", End(at=at, reason="lost", price=order.offer.ceiling))
+
+
+def _fails_alike(other: Offer, refused: Offer, code: str) -> bool:
+    """A quota is the same in every zone, though a smaller type may still fit under it."""
+    same_kind = (other.market, other.type) == (refused.market, refused.type)
+    return same_kind and (code in NO_QUOTA or other.subnet == refused.subnet)

@@ -1,6 +1,7 @@
 """The container's entry point: work on a sweep in S3, then say in its ledger how that ended."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -53,6 +54,7 @@ def main() -> None:
 
 
 def _work(store: S3Store, launch: Launch, disk: Path, needs_gpu: bool, is_told_to_stop: Callable[[], bool]) -> Reason:
+    gc.disable()  # Until the imports are done.
     from spotsweep.search.machine import run_machine
 
     sweep = Sweep(store)

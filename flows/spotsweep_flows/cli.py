@@ -1,5 +1,6 @@
 """The `spotsweep` command. Each command imports what it needs, so that `--help` and mistakes come back at once."""
 
+import gc
 import json
 import os
 import signal
@@ -257,6 +258,7 @@ def destroy(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # Otherwise a quarter of the imports' time goes to looking for garbage.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         code = app(exit_on_error=False) or 0

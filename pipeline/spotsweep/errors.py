@@ -29,9 +29,9 @@ def explain(error: BaseException) -> str:
     return without_password(str(error) if hasattr(error, "exit_code") else f"{type(error).__name__}: {error}")
 
 
-def suggest(typed: object, known: Iterable[str]) -> str:
+def suggest(typed: object, known: Iterable[str], unlisted: Iterable[str] = (), otherwise: str = "Choose from") -> str:
     """The sentence that follows a complaint about a name."""
     known = list(known)
-    if close := get_close_matches(str(typed).lower(), known, n=1):
+    if close := get_close_matches(str(typed).lower(), [*known, *unlisted], n=1):
         return f"Did you mean {close[0]}?"
-    return f"Choose from: {', '.join(known[:30])}{', ...' if len(known) > 30 else ''}."
+    return f"{otherwise}: {', '.join(known[:30])}{', ...' if len(known) > 30 else ''}."

@@ -1,5 +1,6 @@
 """Decoding each image once."""
 
+import fcntl
 import hashlib
 import os
 import sqlite3
@@ -42,7 +43,9 @@ class Cache:
     def open(cls, size: tuple[int, int], fit: str) -> Iterator[Self]:
         path = home("cache", "decoded") / f"{FORMAT}-{size[0]}x{size[1]}-{fit}.db"
         try:
-            with closing(sqlite3.connect(path, timeout=600)) as database:
+            with path.with_suffix(".lock").open("w") as lock, closing(sqlite3.connect(path)) as database:
+                fcntl.flock(lock, fcntl.LOCK_EX)  # A second run waits, and then finds the work done.
+                database.execute("PRAGMA locking_mode = EXCLUSIVE")  # Spares locking the file for each image.
                 database.execute(
                     "CREATE TABLE IF NOT EXISTS images (stamp PRIMARY KEY, identity, look, channels, data)"
                 )

@@ -158,8 +158,8 @@ def _write_arrays(name: str, images: list[Decoded], classes: list[str], size: tu
 
 
 def _moments(pixels: np.ndarray) -> tuple[list[float], list[float]]:
-    """From a sample of some ten million values. The rows are in the order of their hashes, so any will do."""
-    sample = pixels[: 10**7 // pixels[0].size + 100].reshape(-1, pixels.shape[3]).T / 255
+    """From a sample of some two million values. The rows are in the order of their hashes, so any will do."""
+    sample = pixels[: 2 * 10**6 // pixels[0].size + 100].reshape(-1, pixels.shape[3]).T / 255
     return sample.mean(1).round(4).tolist(), sample.std(1).clip(min=0.01).round(4).tolist()
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
+from sklearn.metrics import precision_recall_curve, roc_curve
 
 from spotsweep.evaluation import metrics
 from spotsweep.evaluation.evaluate import Evaluation
@@ -127,8 +128,6 @@ def confusion(axes: Axes, evaluation: Evaluation) -> None:
 @chart
 def working_points(axes: Axes, evaluation: Evaluation, kind: str) -> None:
     """The `roc` or `precision-recall` curve of the positive class, or of each class, with a dot where it is served."""
-    from sklearn.metrics import precision_recall_curve, roc_curve
-
     labels, rates, positive = evaluation.labels["test"], evaluation.counts.rates(), evaluation.objective.positive
     scores = metrics.class_scores(evaluation.logits["test"] + evaluation.judge.offset)
     present = [label for label in np.unique(labels) if positive in (None, label) and not (labels == label).all()]

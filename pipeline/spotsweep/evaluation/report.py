@@ -9,6 +9,8 @@ from typing import Any
 import jinja2
 import numpy as np
 from PIL import Image
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.feature_extraction import DictVectorizer
 
 from spotsweep.evaluation import charts, metrics
 from spotsweep.evaluation.decision import too_few_images
@@ -73,8 +75,6 @@ def _importance(trials: list[Trial], keys: list[str]) -> list[tuple[str, float]]
     """Each key's share of what a random forest can explain of the trials' ranks, largest first."""
     if len(trials) < MIN_TRIALS_FOR_IMPORTANCE or len(keys) < 2 or len({trial.score for trial in trials}) < 2:
         return []
-    from sklearn.ensemble import RandomForestRegressor
-    from sklearn.feature_extraction import DictVectorizer
 
     def column(value: object) -> object:
         return value if isinstance(value, int | float) else brief(value)

@@ -1,5 +1,6 @@
 """This computer as a sweep's machine. It is a process of its own, which imports torch while the data is prepared."""
 
+import gc
 import json
 import math
 import os
@@ -59,6 +60,7 @@ class LocalMachine:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.disable()  # Until the imports are done.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     try:

@@ -64,6 +64,7 @@ class Pool:
         self._running: dict[BaseProcess, str] = {}
         self._sweep, self._idle_crashes = sweep, 0
         gc.freeze()  # Collections then skip the millions of objects that imports made, and leave their pages shared.
+        gc.enable()
         for device in itertools.islice(itertools.cycle(available), count):
             self._start(device)
 

@@ -16,6 +16,6 @@ def locate(source: str, base: Path) -> str:
         return locate(source.replace("\\", "/"), base)
     if not path.exists():
         nearby = [entry.name for entry in path.parent.glob("[!.]*")]
-        advice = suggest(path.name, [*NAMES, *nearby])
+        advice = suggest(path.name, NAMES, nearby, otherwise="Give the path of your images, or one of")
         raise BadInput(f"data.source: {path} does not exist (paths are relative to the sweep file). {advice}")
     return str(path)

@@ -6,7 +6,11 @@ import warnings
 from importlib.metadata import version
 from pathlib import Path
 
+import mlflow.pyfunc
 from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+from mlflow.models import ModelSignature
+from mlflow.types import ColSpec, Schema
 
 PACKAGE = Path(__file__).parent.parent
 CARRIED = {"decode": PACKAGE / "data" / "decode.py", "classifier": PACKAGE / "evaluation" / "classifier.py"}
@@ -21,15 +25,13 @@ def register_model(client: MlflowClient, run_id: str, name: str, identity: str, 
     with tempfile.TemporaryDirectory() as scratch:
         _save(folder, Path(scratch, "model"))
         client.log_artifacts(run_id, str(Path(scratch, "model")), path := f"model-{identity[:8]}")
-    if not has_model(client, name):
+    if not _has_model(client, name):
         client.create_registered_model(name)
     source = f"{client.get_run(run_id).info.artifact_uri}/{path}"
     return f"models:/{name}/{client.create_model_version(name, source, run_id, {'spotsweep.model': identity}).version}"
 
 
-def has_model(client: MlflowClient, name: str) -> bool:
-    from mlflow.exceptions import MlflowException
-
+def _has_model(client: MlflowClient, name: str) -> bool:
     try:
         client.get_registered_model(name)
     except MlflowException as error:
@@ -40,10 +42,6 @@ def has_model(client: MlflowClient, name: str) -> bool:
 
 
 def _save(folder: Path, target: Path) -> None:
-    import mlflow.pyfunc
-    from mlflow.models import ModelSignature
-    from mlflow.types import ColSpec, Schema
-
     classes = json.loads((folder / "model.json").read_bytes())["classes"]
     outputs = [
         ColSpec("string", "label"),

@@ -1,5 +1,7 @@
 """Augmenting whole batches, with each image's values drawn ahead for the whole epoch."""
 
+from functools import cache
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -94,8 +96,8 @@ def apply(images: Tensor, draws: dict[str, Tensor]) -> Tensor:
         if kind in draws:
             images = torch.where(each(kind), images.flip(axis), images)
     if "warp" in draws:
-        grid = F.affine_grid(draws["warp"], list(images.shape), align_corners=False)
-        images = F.grid_sample(images, grid, align_corners=False)
+        grid = draws["warp"].flatten(1) @ _grid_basis(*images.shape[2:], images.device)
+        images = F.grid_sample(images, grid.view(len(images), *images.shape[2:], 2), align_corners=False)
     if "brightness" in draws:
         images = (images * each("brightness")).clamp_(max=1)
     if "contrast" in draws:
@@ -111,6 +113,12 @@ def apply(images: Tensor, draws: dict[str, Tensor]) -> Tensor:
         if "cutmix" in draws:
             images = torch.where(_inside(draws["cutmix"], images), others, images)
     return images
+
+
+@cache
+def _grid_basis(height: int, width: int, device: torch.device) -> Tensor:
+    """`affine_grid` is linear in a warp's six numbers. As one matrix product it is many times quicker."""
+    return F.affine_grid(torch.eye(6).view(6, 2, 3), [6, 1, height, width], align_corners=False).flatten(1).to(device)
 
 
 def _grey(images: Tensor) -> Tensor:

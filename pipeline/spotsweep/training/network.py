@@ -102,6 +102,9 @@ class Network(nn.Module):
                 self(probe)
             except RuntimeError:  # It calls `view`.
                 self._set_layout(torch.contiguous_format)
+                return
+            for flatten in (layer for layer in self.body.modules() if isinstance(layer, nn.Flatten)):
+                flatten.register_forward_pre_hook(_keep_gradient_channels_last)
 
     def _set_layout(self, layout: torch.memory_format) -> None:
         self.layout = layout
@@ -127,6 +130,12 @@ class Network(nn.Module):
                 return values * (1 + (dropout / (1 - dropout)) ** 0.5 * torch.randn_like(values))
             return F.dropout(values, dropout)
         return values
+
+
+def _keep_gradient_channels_last(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    """Flattening sends it back in the other layout, which puts the layers before on their slowest kernels."""
+    if inputs[0].requires_grad and inputs[0].ndim == 4:
+        inputs[0].register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
 
 
 def _body(recipe: Recipe, shape: Shape, files: Path) -> nn.Module:

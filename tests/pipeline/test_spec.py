@@ -27,7 +27,7 @@ def test_scientific_notation_is_a_number(read):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_reads_the_same_however_it_was_saved(read, encoding):
     clean = BASE + "name: café\naugment:\n  flip: true\n"
-    saved = "---\n" + clean.replace("true", "Yes  # mirror") + "regularize:\n\n"
+    saved = "---\n" + clean.replace("true", "Yes  # mirror").replace("é", "e\u0301") + "regularize:\n\n"
     assert read(saved.replace("\n", "\r\n").encode(encoding)).tree == read(clean).tree
 
 

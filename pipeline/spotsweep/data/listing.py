@@ -52,7 +52,11 @@ def stamp(path: Path) -> str:
 
 def tidy(text: str) -> str:
     """One spelling for a name: macOS stores accents apart from their letters, and old disks hold any bytes."""
-    return unicodedata.normalize("NFC", os.fsencode(text).decode(errors="backslashreplace")).strip()
+    return (
+        unicodedata.normalize("NFC", text.encode(errors="surrogateescape").decode(errors="backslashreplace"))
+        .strip("\0")
+        .strip()
+    )
 
 
 def words(name: str) -> list[str]:

@@ -122,7 +122,8 @@ def _count(images: list[Decoded], order: list[str]) -> tuple[list[str], dict[str
                 f"data.source: the class {label!r} is in {split} but not in train. {suggest(label, classes)}"
             )
     if len(classes) < 2:
-        raise BadInput(f"data.source: has the classes {classes}, once copies are removed. It takes two or more.")
+        found = f"only the class {classes[0]!r}" if classes else "no labelled images"
+        raise BadInput(f"data.source: has {found}, once copies are removed. It takes two classes or more.")
     by_split = {split: [counts[split, label] for label in classes] for split in SPLITS}
     for split in SPLITS:
         if not any(by_split[split]):

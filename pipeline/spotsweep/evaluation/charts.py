@@ -53,13 +53,13 @@ def _text(value: object, limit: int = 14) -> str:
 
 
 @chart
-def effect(axes: Axes, key: str, trials: list[Trial], metric: str) -> None:
+def effect(axes: Axes, key: str, trials: list[Trial], metric: str, is_uniform: bool) -> None:
     """`trials` come best first."""
     having = [trial for trial in trials if key in trial.params]
     values, scores = [trial.params[key] for trial in having], np.array([trial.score for trial in having])
     if all(type(value) in (int, float) for value in values) and len(set(values)) > 4:
         places = np.array(values, float)
-        if places.min() > 0 and places.max() / places.min() > 20:
+        if not is_uniform and places.min() > 0 and places.max() / places.min() > 20:
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}")
             axes.xaxis.set_minor_formatter(NullFormatter())

@@ -17,6 +17,7 @@ from spotsweep.evaluation.decision import too_few_images
 from spotsweep.evaluation.evaluate import Evaluation
 from spotsweep.evaluation.verdict import verdict
 from spotsweep.records import Trial, brief, describe, duration
+from spotsweep.spec.space import Range, axes
 
 MISTAKES = 16
 MIN_TRIALS_FOR_IMPORTANCE = 6
@@ -60,6 +61,7 @@ def render_report(evaluation: Evaluation, result: dict[str, Any], best_yaml: str
         elapsed_seconds=max(trial.ended or trial.started for trial in trials.values()) - sweep.header.created,
         warning=too_few_images(evaluation.objective, evaluation.data),
         varied=varied,
+        uniform={key for key, axis in axes(sweep.spec.space) if isinstance(axis, Range) and axis.kind != "log"},
         importance=_importance(scored, varied),
         rates=evaluation.counts.rates(),
         aucs=metrics.aucs(evaluation.labels["test"], evaluation.logits["test"] + evaluation.judge.offset),

@@ -1,9 +1,10 @@
 """The whole sweep file, with one value in place of each swept setting."""
 
 import re
+import unicodedata
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_serializer, model_validator
+from pydantic import AfterValidator, Field, field_serializer, model_validator
 
 from spotsweep.passwords import without_password
 from spotsweep.spec.recipe import Augment, Balance, Model, Optimizer, Recipe, Regularize, Train
@@ -12,6 +13,7 @@ from spotsweep.spec.section import Count, Positive, Section, refuse, setting
 MAX_TRIALS = 5_000
 STACK_NAME = r"^[a-zA-Z][a-zA-Z0-9-]{0,39}$"
 
+Name = Annotated[str, AfterValidator(lambda text: unicodedata.normalize("NFC", text))]  # As macOS may not have it.
 Side = Annotated[int, Field(ge=4, le=1024)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Metric = Literal["accuracy", "balanced_accuracy", "f1", "auc", "loss"]
@@ -30,7 +32,7 @@ class Data(Section):
     image_column: str | None = setting(None, "The column of file names or images, when its name is unusual.")
     label_column: str | None = setting(None, "The column of labels, when its name is unusual.")
     balance: Balance = setting("none", "`oversample` or `weights` evens out the training classes. Can be swept.")
-    positive: str | None = setting(None, "The positive one of two classes; the rarer one unless set.")
+    positive: Name | None = setting(None, "The positive one of two classes; the rarer one unless set.")
 
     @model_validator(mode="after")
     def _leaves_images_to_train_on(self) -> Self:
@@ -119,7 +121,7 @@ class Notify(Section):
 
 
 class Config(Section):
-    name: str = setting("sweep", "Names the output folder and the MLflow experiment. The file's name unless set.")
+    name: Name = setting("sweep", "Names the output folder and the MLflow experiment. The file's name unless set.")
     seed: int = setting(0, "Seeds training and search.")
     data: Data
     model: Model = Model()

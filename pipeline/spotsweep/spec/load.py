@@ -2,6 +2,7 @@
 
 import io
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,7 +28,7 @@ def load(path: Path, overrides: Sequence[str] = ()) -> Spec:
         tree = _parse(path.read_bytes()) or {}
         if not isinstance(tree, dict):
             raise BadInput("is not a sweep file. The smallest one is `data: {source: digits}`.")
-        tree = {"name": usable_name(path.stem), **tree}
+        tree = {"name": usable_name(path.stem)} | {key: value for key, value in tree.items() if value is not None}
         for override in overrides:
             key, equals, value = override.partition("=")
             if not equals:
@@ -37,7 +38,7 @@ def load(path: Path, overrides: Sequence[str] = ()) -> Spec:
 
 
 def usable_name(text: str) -> str:
-    return re.sub(r"[^\w .-]", "_", text).lstrip(" .-")[:80] or "sweep"
+    return re.sub(r"[^\w .-]", "_", unicodedata.normalize("NFC", text)).lstrip(" .-")[:80] or "sweep"
 
 
 def dump(tree: Tree) -> str:
@@ -63,7 +64,9 @@ def _parse(text: bytes | str) -> Any:
     except MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         problem = str(error.problem)
-        if "'\\t'" in problem:
+        if "\N{NO-BREAK SPACE}" in (text if isinstance(text, str) else text.decode(errors="ignore")):
+            problem += ". The file has no-break spaces, as pasted text does; type plain ones"
+        elif "'\\t'" in problem:
             problem = "has a tab. Use spaces"
         elif "double-quoted" in str(error.context) and "escape" in problem:
             problem = "a backslash in double quotes starts an escape. Use / in paths, or single quotes"

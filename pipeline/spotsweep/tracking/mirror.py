@@ -21,7 +21,7 @@ from spotsweep.spec.space import flatten
 from spotsweep.store import FolderStore
 from spotsweep.sweep import Sweep
 from spotsweep.tracking.model import register_model
-from spotsweep.tracking.server import artifact_location, ui_url
+from spotsweep.tracking.server import TRAINING_VIEW, artifact_location, ui_url
 
 STATUS = {
     "complete": "FINISHED",
@@ -163,7 +163,7 @@ class Mirror:
                 "run_id": self.run_id,
                 "model_uri": model_uri,
             }
-            links["url"] = f"{ui_url()}/#/experiments/{self._experiment}/runs/{self.run_id}"
+            links["url"] = f"{ui_url()}/#/experiments/{self._experiment}/runs/{self.run_id}{TRAINING_VIEW}"
             if self._parent.data.tags.get("spotsweep.result") == (outcome := digest(result, links)):
                 return links
             folder.put("artifacts/result.json", json.dumps(result | {"mlflow": links}, indent=1).encode())

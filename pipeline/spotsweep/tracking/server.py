@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 UI_PORT = 5050  # macOS has a service of its own on MLflow's usual 5000.
+TRAINING_VIEW = "?workflowType=machine_learning"  # MLflow otherwise opens on its pages for language models.
 # The mirror tries again by itself, so MLflow's own four minutes of retries would only delay Ctrl-C.
 DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -43,7 +44,7 @@ def ui_url(port: int = UI_PORT) -> str:
 
 def serve_ui(port: int) -> None:
     """Becomes MLflow's own server, unless the user has one."""
-    print(f"MLflow is at {ui_url(port)}", flush=True)
+    print(f"MLflow is at {ui_url(port)}/#/experiments{TRAINING_VIEW}", flush=True)
     if not tracking_uri().startswith("http"):
         connect()
         server = [

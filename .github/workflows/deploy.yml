@@ -28,7 +28,13 @@ jobs:
       - uses: actions/checkout@11bd71901bbe5b1630ceea73d27597364c9af683 # v4.2.2
         with:
           persist-credentials: false
-      - uses: ./.github/actions/install
+      - uses: actions/setup-python@a26af69be951a213d495a4c3e4e4022e16d87065 # v5.6.0
+        with:
+          python-version: "3.11"
+      - name: Install
+        run: |
+          sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc # Room for torch's CUDA libraries.
+          pip install --quiet --no-cache-dir --constraint constraints.txt '.[postgres]'
       - uses: aws-actions/configure-aws-credentials@e3dd6a429d7300a6a4c196c26e071d42e0343502 # v4.0.2
         with:
           role-to-assume: ${{ vars.SPOTSWEEP_DEPLOY_ROLE }}

@@ -116,7 +116,10 @@ def test_the_deploy_workflow_is_idempotent_and_cancelling_its_firing_releases_th
     spec = slow_spec(here, seconds=0.5, name="pooled", schedule=YEARLY, cloud={"stack": "ci"})
     steps = YAML(typ="safe").load(ROOT / ".github/workflows/deploy.yml")["jobs"]["deploy"]["steps"]
     script = "\n".join(
-        [f'spotsweep() {{ {" ".join(SPOTSWEEP)} "$@"; }}', *(step["run"] for step in steps if "run" in step)]
+        [
+            f'spotsweep() {{ {" ".join(SPOTSWEEP)} "$@"; }}',
+            *(step["run"] for step in steps if step.get("name", "Install") != "Install"),
+        ]
     )
     variables = (
         os.environ | recording(here) | {"TARGET": "moto", "STACK": "ci", "SPECS": spec.name, "WORK_POOL": "pool"}

@@ -10,7 +10,7 @@ from sklearn.calibration import calibration_curve
 
 from spotsweep.evaluation import metrics
 from spotsweep.evaluation.classifier import calibrated, combine
-from spotsweep.evaluation.decision import Judge, fit_temperature, misses_allowed
+from spotsweep.evaluation.decision import Judge, fit_calibration, misses_allowed
 from spotsweep.evaluation.intervals import bootstrap, class_intervals, mean_interval, wilson
 from spotsweep.evaluation.spreadsheet import write_rows
 from spotsweep.evaluation.verdict import verdict
@@ -67,11 +67,14 @@ def test_scores_agree_with_scikit_learn(outcome):
 @given(outcomes())
 def test_calibration_error_agrees_with_scikit_learn_and_scipy(outcome):
     labels, probabilities = outcome[0], special.softmax(outcome[1], 1)
-    right, confidence = probabilities.argmax(1) == labels, probabilities.max(1)
+    positive = 1 if probabilities.shape[1] == 2 else None
+    right, confidence = (
+        (labels == 1, probabilities[:, 1]) if positive else (probabilities.argmax(1) == labels, probabilities.max(1))
+    )
     expected = calibration_curve(right, confidence, n_bins=15, pos_label=True)
-    np.testing.assert_allclose(metrics.reliability(labels, probabilities)[:2], expected[::-1])
+    np.testing.assert_allclose(metrics.reliability(labels, probabilities, positive)[:2], expected[::-1])
     gaps = stats.binned_statistic(confidence, confidence - right, "sum", bins=15, range=(0, 1)).statistic
-    assert metrics.ece(labels, probabilities) == pytest.approx(np.abs(gaps).sum() / len(labels))
+    assert metrics.ece(labels, probabilities, positive) == pytest.approx(np.abs(gaps).sum() / len(labels))
 
 
 @given(outcomes(), st.integers(2, 5))
@@ -108,17 +111,16 @@ def test_resampling_groups_counts_each_group_once():
     )
 
 
-def test_the_temperature_that_made_the_labels_is_found():
-    random = np.random.default_rng(0)
+def test_the_temperature_and_the_offset_that_made_the_labels_are_found():
+    random, log_prior = np.random.default_rng(0), np.log([0.9, 0.07, 0.02, 0.01])
     logits = random.normal(size=(20_000, 4)) * 5
-    assert fit_temperature(logits, (logits / 2.5 + random.gumbel(size=logits.shape)).argmax(1)) == pytest.approx(
-        2.5, rel=0.03
-    )
+    labels = ((logits + 0.6 * log_prior) / 2.5 + random.gumbel(size=logits.shape)).argmax(1)
+    assert fit_calibration(logits, labels, log_prior) == pytest.approx((2.5, 0.6), rel=0.05)
 
 
 def test_a_flawless_validation_split_does_not_make_the_model_certain():
     logits = np.tile([[2.0, 0], [0, 2.0]], (10, 1))
-    assert 0.9 < calibrated(logits, [0], fit_temperature(logits, np.tile([0, 1], 10))).max() < 0.99
+    assert 0.9 < calibrated(logits, [0], fit_calibration(logits, np.tile([0, 1], 10))[0]).max() < 0.99
 
 
 def test_the_fewest_images_that_can_show_a_target():
@@ -128,24 +130,21 @@ def test_the_fewest_images_that_can_show_a_target():
 @pytest.mark.parametrize("images", [29, 200, 1000])
 @pytest.mark.parametrize("target", [{"min_recall": 0.9}, {"max_fpr": 0.1}])
 def test_a_working_point_keeps_its_promise_95_times_in_100(images, target):
-    judge, random = Judge(Objective(metric="recall", positive=1, **target), [1, 1], "none"), np.random.default_rng(0)
-    labels, kept = np.repeat([0, 1], images), []
+    labels, kept, random = np.repeat([0, 1], images), [], np.random.default_rng(0)
+    judge = Judge(Objective(metric="recall", positive=1, **target), [1, 1], "none", labels)
     for _ in range(4000):
-        bias = judge.bias(np.stack([np.zeros(2 * images), random.normal(2 * labels)], 1), labels)
+        bias = judge.rule(np.stack([np.zeros(2 * images), random.normal(2 * labels)], 1)).bias
         threshold = bias[0] - bias[1]
         kept.append(stats.norm.sf(threshold, 2) >= 0.9 if "min_recall" in target else stats.norm.sf(threshold) <= 0.1)
     assert 0.945 <= np.mean(kept) < 0.985
 
 
 def test_the_promise_holds_for_the_best_of_many_equal_models():
-    judge, random = (
-        Judge(Objective(metric="specificity", positive=1, min_recall=0.9), [1, 1], "none"),
-        np.random.default_rng(0),
-    )
-    labels, kept = np.repeat([0, 1], 58), []
+    labels, kept, random = np.repeat([0, 1], 58), [], np.random.default_rng(0)
+    judge = Judge(Objective(metric="specificity", positive=1, min_recall=0.9), [1, 1], "none", labels)
     for _ in range(400):
         models = np.stack([np.zeros((20, 116)), random.normal(2 * labels, size=(20, 116))], 2)
-        bias = judge.bias(max(models, key=lambda logits: judge.merit(logits, labels)), labels)
+        bias = judge.rule(max(models, key=judge.merit)).bias
         kept.append(stats.norm.sf(-bias[1], 2) >= 0.9)
     assert np.mean(kept) >= 0.93  # 95%, less two standard errors of this simulation.
 

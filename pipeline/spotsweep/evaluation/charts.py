@@ -129,7 +129,7 @@ def confusion(axes: Axes, evaluation: Evaluation) -> None:
 def working_points(axes: Axes, evaluation: Evaluation, kind: str) -> None:
     """The `roc` or `precision-recall` curve of the positive class, or of each class, with a dot where it is served."""
     labels, rates, positive = evaluation.labels["test"], evaluation.counts.rates(), evaluation.objective.positive
-    scores = metrics.class_scores(evaluation.logits["test"] + evaluation.judge.offset)
+    scores = metrics.class_scores(evaluation.logits["test"] + evaluation.rule.offset)
     present = [label for label in np.unique(labels) if positive in (None, label) and not (labels == label).all()]
     for label in present[:: math.ceil(len(present) / CURVES) or 1]:
         if kind == "roc":
@@ -151,8 +151,10 @@ def reliability(axes: Axes, evaluation: Evaluation) -> None:
         ("before", evaluation.uncalibrated, FAINT),
         ("after", evaluation.probabilities, OTHER),
     ):
-        confidence, accuracy, share = metrics.reliability(evaluation.labels["test"], probabilities)
+        confidence, accuracy, share = metrics.reliability(
+            evaluation.labels["test"], probabilities, evaluation.objective.positive
+        )
         axes.plot(confidence, accuracy, color=colour, lw=1, label=f"{name} calibration")
         axes.scatter(confidence, accuracy, 6 + 150 * share, colour)
-    axes.set(xlabel="confidence", ylabel="accuracy")
+    axes.set(xlabel="probability given", ylabel="share that was true")
     axes.legend(loc="lower right")

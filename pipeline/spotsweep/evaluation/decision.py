@@ -1,6 +1,8 @@
 """From logits to a label. Epochs and trials are scored under the rule that the served model follows."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -11,36 +13,60 @@ from spotsweep.records import Objective
 
 RISK = 0.05  # That a working point misses its target.
 MARGIN = 1e-4  # Keeps the image that set a threshold on its side of it, whatever the runtime's rounding.
+CALIBRATION_VALUES = 2_000_000  # Of the logits; plenty for two numbers.
+
+Rows = np.ndarray | slice
 
 
+@dataclass(frozen=True)
+class Rule:
+    """The decision is the largest of the logits plus `bias`."""
+
+    positive: int | None
+    bias: np.ndarray
+    offset: np.ndarray  # Turns logits that were trained on evened-out classes into those for the classes as they occur.
+
+    def decide(self, logits: np.ndarray) -> np.ndarray:
+        return (logits + self.bias).argmax(1)
+
+    def scorer(self, metric: str, logits: np.ndarray, labels: np.ndarray) -> Callable[[Rows], float]:
+        """A metric as a function of rows."""
+        decisions, corrected = self.decide(logits), logits + self.offset
+
+        def score(rows: Rows) -> float:
+            some = corrected[rows] if metric in metrics.FROM_LOGITS else corrected  # The others use only its width.
+            return metrics.score(metric, labels[rows], some, decisions[rows], self.positive)
+
+        return score
+
+    def score(self, metric: str, logits: np.ndarray, labels: np.ndarray) -> float:
+        return self.scorer(metric, logits, labels)(slice(None))
+
+
+@dataclass(frozen=True)
 class Judge:
-    """The decision is the largest of the logits plus a bias."""
+    """Fits a network's rule on its validation logits."""
 
-    def __init__(self, objective: Objective, train_counts: list[int], balance: str) -> None:
-        self.objective = objective
-        self._log_prior = np.log(np.array(train_counts) / sum(train_counts))
-        # What turns logits that were trained on evened-out classes into those for the classes as they occur.
-        self.offset = self._log_prior * (balance != "none")
+    objective: Objective
+    train_counts: list[int]
+    balance: str
+    val_labels: np.ndarray
 
-    def bias(self, val_logits: np.ndarray, val_labels: np.ndarray, *, choosing: bool = False) -> np.ndarray:
+    def rule(self, val_logits: np.ndarray, *, choosing: bool = False) -> Rule:
         """The served model's; or, when `choosing`, the one under which epochs and trials are compared."""
-        objective = self.objective
+        objective, log_prior = self.objective, np.log(np.array(self.train_counts) / sum(self.train_counts))
+        offset = log_prior * (self.balance != "none" and fit_calibration(val_logits, self.val_labels, log_prior)[1])
         if not (objective.min_recall or objective.max_fpr):
-            return self.offset - self._log_prior * (objective.metric == "balanced_accuracy")
+            return Rule(objective.positive, offset - log_prior * (objective.metric == "balanced_accuracy"), offset)
         guarded, error, needed = _guarantee(objective)
-        leads = (val_logits[:, guarded] - val_logits[:, 1 - guarded])[val_labels == guarded]
+        leads = (val_logits[:, guarded] - val_logits[:, 1 - guarded])[self.val_labels == guarded]
         if len(leads) >= 2 * needed:  # The search favours lucky thresholds, so the served one is set on other images.
             leads = leads[choosing::2]
-        return np.eye(2)[guarded] * (MARGIN - float(np.sort(leads)[max(0, misses_allowed(len(leads), error))]))
+        threshold = float(np.sort(leads)[max(0, misses_allowed(len(leads), error))]) - MARGIN
+        return Rule(objective.positive, -threshold * np.eye(2)[guarded], offset)
 
-    def score(self, logits: np.ndarray, labels: np.ndarray, bias: np.ndarray, metric: str | None = None) -> float:
-        decisions = (logits + bias).argmax(1)
-        return metrics.score(
-            metric or self.objective.metric, labels, logits + self.offset, decisions, self.objective.positive
-        )
-
-    def merit(self, val_logits: np.ndarray, val_labels: np.ndarray) -> float:
-        score = self.score(val_logits, val_labels, self.bias(val_logits, val_labels, choosing=True))
+    def merit(self, val_logits: np.ndarray) -> float:
+        score = self.rule(val_logits, choosing=True).score(self.objective.metric, val_logits, self.val_labels)
         return 0.0 if math.isnan(score) else self.objective.sign * score
 
 
@@ -78,12 +104,21 @@ def too_few_images(objective: Objective, data: Summary) -> str | None:
     )
 
 
-def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
-    """Minimises the loss, as if one more image had every label: a flawless split would otherwise give 0."""
-    from scipy.optimize import minimize_scalar
+def fit_calibration(logits: np.ndarray, labels: np.ndarray, log_prior: np.ndarray | float = 0) -> tuple[float, float]:
+    """The temperature, and how much of the log prior to add first, that give the lowest loss.
 
-    def loss(log_temperature: float) -> float:
-        logs = metrics.log_softmax(logits / math.exp(log_temperature))
-        return -logs[np.arange(len(labels)), labels].sum() - logs.mean()
+    In theory all of it belongs after oversampling. But a network that has learnt a rare class's images by heart
+    already finds that class rare in new ones.
+    """
+    from scipy.optimize import minimize
 
-    return math.exp(minimize_scalar(loss, bounds=(-4, 4), method="bounded").x)
+    count = CALIBRATION_VALUES // logits.shape[1]
+    logits, labels = logits[:count], labels[:count]
+
+    def loss(point: np.ndarray) -> float:
+        logs = metrics.log_softmax((logits + point[1] * log_prior) / math.exp(point[0]))
+        # One more image with every label keeps a flawless split from a temperature of 0. In doubt, trust the theory.
+        return -logs[np.arange(len(labels)), labels].sum() - logs.mean() + (1 - point[1]) ** 2
+
+    log_temperature, share = minimize(loss, [0, 1], bounds=[(-4, 4), (0, 1)], options={"ftol": 1e-7}).x
+    return math.exp(log_temperature), float(share)

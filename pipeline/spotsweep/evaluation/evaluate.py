@@ -1,5 +1,6 @@
 """How good the winner is, from the logits that the finals saved. Every choice is made on validation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,8 +11,8 @@ from safetensors.numpy import load
 from spotsweep.data.dataset import SPLITS
 from spotsweep.evaluation import metrics
 from spotsweep.evaluation.classifier import calibrated, combine
-from spotsweep.evaluation.decision import Judge, fit_temperature
-from spotsweep.evaluation.intervals import bootstrap, class_intervals, mean_interval, widest, wilson
+from spotsweep.evaluation.decision import Judge, Rows, fit_calibration
+from spotsweep.evaluation.intervals import RESAMPLES, bootstrap, class_intervals, mean_interval, widest, wilson
 from spotsweep.records import Final, FinalOutcome, Objective, Trial
 from spotsweep.store import read
 from spotsweep.sweep import Sweep
@@ -46,7 +47,6 @@ class Evaluation:
         self.bag = [each for each in self.tested if each.final.kind == "member" and each.outputs]
         self.served = self.bag or [self.winner]
         self.objective = Objective.of(sweep.spec.config, self.data)  # `evaluate` may have changed since the search.
-        self.judge = self.judge_of(self.winner.final.trial, self.objective)
 
         numbers, manifest = {name: number for number, name in enumerate(self.data.classes)}, sweep.manifest
         self.logits = {split: combine([each.outputs[split] for each in self.served]) for split in SPLITS}
@@ -58,35 +58,33 @@ class Evaluation:
                 [f"g{manifest.groups[row]}" if manifest.groups[row] else str(row) for row in rows]
             )
 
-        self.bias = self.judge.bias(self.logits["val"], self.labels["val"])
-        self.temperature = fit_temperature(self.logits["val"] + self.judge.offset, self.labels["val"])
-        self.decisions = (self.logits["test"] + self.bias).argmax(1)
+        self.rule = self._judge(self.winner.final.trial, self.objective).rule(self.logits["val"])
+        self.temperature, _ = fit_calibration(self.logits["val"] + self.rule.offset, self.labels["val"])
+        self.decisions = self.rule.decide(self.logits["test"])
         self.uncalibrated = calibrated(self.logits["test"], [0], 1)
-        self.probabilities = calibrated(self.logits["test"], self.judge.offset, self.temperature)
+        self.probabilities = calibrated(self.logits["test"], self.rule.offset, self.temperature)
         self.counts = metrics.Counts.of(self.labels["test"], self.decisions, len(numbers))
 
     def _outputs(self, final: Final, outcome: FinalOutcome) -> dict[str, np.ndarray]:
         key = f"finals/{final.name}/outputs.safetensors"
         return load(read(self.sweep.store, key)) if outcome.state == "complete" else {}
 
-    def judge_of(self, trial: Trial, objective: Objective) -> Judge:
-        return Judge(objective, self.data.counts["train"], trial.recipe.balance)
+    def _judge(self, trial: Trial, objective: Objective) -> Judge:
+        return Judge(objective, self.data.counts["train"], trial.recipe.balance, self.labels["val"])
 
-    def score(self, split: str, metric: str, rows: np.ndarray | slice = slice(None)) -> float:
-        return self.judge.score(self.logits[split][rows], self.labels[split][rows], self.bias, metric)
+    def score(self, split: str, metric: str) -> float:
+        return self.rule.score(metric, self.logits[split], self.labels[split])
 
     @cached_property
     def test(self) -> dict[str, float]:
         """The served model's scores."""
-        labels, two = (
-            self.labels["test"],
-            ["precision", "recall", "specificity"] * (self.objective.positive is not None),
-        )
+        labels, positive = self.labels["test"], self.objective.positive
+        two = [] if positive is None else ["precision", "recall", "specificity"]
         return {
             **{name: self.score("test", name) for name in ["accuracy", "balanced_accuracy", "f1", "auc", "loss", *two]},
-            "ece": metrics.ece(labels, self.probabilities),
+            "ece": metrics.ece(labels, self.probabilities, positive),
             "brier": metrics.brier(labels, self.probabilities),
-            "ece_uncalibrated": metrics.ece(labels, self.uncalibrated),
+            "ece_uncalibrated": metrics.ece(labels, self.uncalibrated, positive),
             "brier_uncalibrated": metrics.brier(labels, self.uncalibrated),
         }
 
@@ -116,11 +114,8 @@ class Evaluation:
             intervals |= {name: each[name][:, positive] for name in ("f1", "precision", "recall", "specificity")}
         for name in {self.objective.metric, *intervals}:
             if self.data.grouped or name not in intervals:
-                resampled = bootstrap(
-                    _scorer(self.judge, self.logits["test"], self.labels["test"], self.bias, name),
-                    self.groups["test"],
-                    _resamples(name),
-                )
+                scorer = self.rule.scorer(name, self.logits["test"], self.labels["test"])
+                resampled = bootstrap(scorer, self.groups["test"], _resamples(name))
                 intervals[name] = widest(intervals.get(name, resampled), resampled)
         return intervals
 
@@ -129,7 +124,7 @@ class Evaluation:
         """Of two classes: the calibrated probability of the positive one above which it is the answer."""
         if (positive := self.objective.positive) is None:
             return None
-        return float(calibrated(-self.bias[None], self.judge.offset, self.temperature)[0, positive])
+        return float(calibrated(-self.rule.bias[None], self.rule.offset, self.temperature)[0, positive])
 
     @cached_property
     def bias_and_variance(self) -> dict[str, float] | None:
@@ -143,10 +138,9 @@ class Evaluation:
         """Each against the winner, on the same resamples of the validation images."""
         objective, labels = self.sweep.header.objective, self.labels["val"]
 
-        def scorer(trial: Trial) -> Any:
+        def scorer(trial: Trial) -> Callable[[Rows], float]:
             logits = load(read(self.sweep.store, f"logits/{trial.number:05}.safetensors"))["val"]
-            judge = self.judge_of(trial, objective)
-            return _scorer(judge, logits, labels, judge.bias(logits, labels, choosing=True), objective.metric)
+            return self._judge(trial, objective).rule(logits, choosing=True).scorer(objective.metric, logits, labels)
 
         ranked = self.sweep.ranked(self.trials, "complete")[: RUNNERS_UP + 1]
         scorers = [scorer(trial) for trial in ranked]
@@ -184,19 +178,9 @@ class Evaluation:
         return table
 
     def _test_score(self, tested: Tested) -> float:
-        judge = self.judge_of(tested.final.trial, self.objective)
-        return judge.score(
-            tested.outputs["test"], self.labels["test"], judge.bias(tested.outputs["val"], self.labels["val"])
-        )
+        rule = self._judge(tested.final.trial, self.objective).rule(tested.outputs["val"])
+        return rule.score(self.objective.metric, tested.outputs["test"], self.labels["test"])
 
 
 def _resamples(metric: str) -> int:
-    return SLOW_RESAMPLES if metric in ("auc", "loss") else 1_000
-
-
-def _scorer(judge: Judge, logits: np.ndarray, labels: np.ndarray, bias: np.ndarray, metric: str) -> Any:
-    """A metric as a function of rows, under a rule that is already fixed."""
-    decisions, corrected, positive = (logits + bias).argmax(1), logits + judge.offset, judge.objective.positive
-    if metric in ("auc", "loss"):
-        return lambda rows: metrics.score(metric, labels[rows], corrected[rows], decisions[rows], positive)
-    return lambda rows: metrics.score(metric, labels[rows], corrected, decisions[rows], positive)
+    return SLOW_RESAMPLES if metric in metrics.FROM_LOGITS else RESAMPLES

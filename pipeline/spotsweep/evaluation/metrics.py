@@ -8,6 +8,7 @@ import numpy as np
 from spotsweep.evaluation.classifier import log_softmax
 
 CALIBRATION_BINS = 15
+FROM_LOGITS = ("auc", "loss")  # The other metrics need only the decisions.
 
 
 @dataclass(frozen=True)
@@ -87,9 +88,15 @@ def brier(labels: np.ndarray, probabilities: np.ndarray) -> float:
     return float(np.mean((probabilities**2).sum(1) - 2 * probabilities[np.arange(len(labels)), labels] + 1))
 
 
-def reliability(labels: np.ndarray, probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each occupied bin of the top probability: its mean, how often that class is right, and the bin's share."""
-    confidence, right = probabilities.max(1), probabilities.argmax(1) == labels
+def reliability(
+    labels: np.ndarray, probabilities: np.ndarray, positive: int | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each occupied bin of probability: its mean, how often the class is the true one, and the bin's share.
+
+    The class is the likeliest, or of two the positive one: a lean towards it would cancel out among the likeliest.
+    """
+    classes = probabilities.argmax(1) if positive is None else positive
+    confidence, right = probabilities[np.arange(len(labels)), classes], labels == classes
     bins = np.searchsorted(np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1], confidence)
     sizes = np.bincount(bins)
     used = sizes > 0
@@ -100,8 +107,8 @@ def reliability(labels: np.ndarray, probabilities: np.ndarray) -> tuple[np.ndarr
     )
 
 
-def ece(labels: np.ndarray, probabilities: np.ndarray) -> float:
-    confidence, accuracy, share = reliability(labels, probabilities)
+def ece(labels: np.ndarray, probabilities: np.ndarray, positive: int | None) -> float:
+    confidence, accuracy, share = reliability(labels, probabilities, positive)
     return float(share @ np.abs(confidence - accuracy))
 
 

@@ -109,9 +109,9 @@ def _model(evaluation: Evaluation) -> dict[str, bytes]:
         **data.model_dump(include={"classes", "size", "fit", "channels"}),
         "batch_size": data.shape.chunk,
         "members": [f"{index}.onnx" for index in range(len(evaluation.served))],
-        "offset": evaluation.judge.offset,
+        "offset": evaluation.rule.offset,
         "temperature": evaluation.temperature,
-        "bias": evaluation.bias,
+        "bias": evaluation.rule.bias,
     }
     return files | {"model/model.json": json.dumps(_plain(settings), indent=1).encode()}
 

@@ -64,7 +64,7 @@ def render_report(evaluation: Evaluation, result: dict[str, Any], best_yaml: str
         uniform={key for key, axis in axes(sweep.spec.space) if isinstance(axis, Range) and axis.kind != "log"},
         importance=_importance(scored, varied),
         rates=evaluation.counts.rates(),
-        aucs=metrics.aucs(evaluation.labels["test"], evaluation.logits["test"] + evaluation.judge.offset),
+        aucs=metrics.aucs(evaluation.labels["test"], evaluation.logits["test"] + evaluation.rule.offset),
         fit=fit,
         fit_metric=fit_metric,
         verdict=verdict(fit["train"], fit["val"], val_images, winner.recipe),

@@ -86,8 +86,7 @@ class FinalTask:
         splits = {"train": train, "val": val, "test": test}
         outputs = {name: predict(network, images, np.arange(counts[name])) for name, images in splits.items()}
 
-        judge = self._fitter.judge(network.recipe)
-        decided = outputs["test"].numpy() + judge.bias(outputs["val"].numpy(), val.labels)
+        decided = outputs["test"].numpy() + self._fitter.judge(network.recipe).rule(outputs["val"].numpy()).bias
         lead = decided.max(1) - decided[np.arange(len(test)), test.labels]
         worst = np.argsort(-lead)[: min(MISTAKES, max(1, np.count_nonzero(lead)))]
         count = min(AUGMENTED, len(train))

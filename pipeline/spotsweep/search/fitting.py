@@ -52,7 +52,9 @@ class Fitter:
     disk: Store
 
     def judge(self, recipe: Recipe) -> Judge:
-        return Judge(self.sweep.header.objective, self.sweep.header.data.counts["train"], recipe.balance)
+        return Judge(
+            self.sweep.header.objective, self.sweep.header.data.counts["train"], recipe.balance, self.bench.val.labels
+        )
 
     def checkpoints(self, name: str) -> Checkpoints:
         return Checkpoints(name, self.disk, self.sweep.store)
@@ -72,7 +74,7 @@ class Fitter:
         judge, checkpoints = self.judge(recipe), self.checkpoints(name)
         state = checkpoints.load()
         with blaming_the_recipe():
-            run = Run(recipe, self.bench, seed, lambda logits: judge.merit(logits, self.bench.val.labels), rows)
+            run = Run(recipe, self.bench, seed, judge.merit, rows)
             if state:
                 run.load_state_dict(state)
                 print(f"{name} resumes at step {run.position}.", flush=True)

@@ -89,16 +89,28 @@ def run(
     promote: Annotated[bool, Parameter(help="Make the model MLflow's champion if it beats the present one.")] = False,
 ) -> int:
     """Run a sweep, or resume it."""
-    from spotsweep_flows.inputs import Inputs
-
-    inputs = Inputs(spec, overrides, on)
-    from spotsweep_flows.running import Request, run_sweep
-
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
+        signal.signal(number, _keep_interrupting)
     try:
+        from spotsweep_flows.inputs import Inputs
+
+        inputs = Inputs(spec, overrides, on)
+        from spotsweep_flows.running import Request, run_sweep
+
         return EXIT_CODES[run_sweep(Request.of(inputs, out, interrupt, promote))["status"]]
     except KeyboardInterrupt:
         print("\nStopped. Run the same command again to resume.", file=sys.stderr)
         return 1
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _keep_interrupting(number: int, _: object) -> None:
+    """Python drops a KeyboardInterrupt that falls in a finalizer, which imports are full of. Repeat it until heard."""
+    sys.unraisablehook = lambda _: None
+    signal.setitimer(signal.ITIMER_REAL, 0.5)
+    if number != signal.SIGALRM or sys.exception() is None:
+        raise KeyboardInterrupt
 
 
 @app.command(sort_key=4)

@@ -42,11 +42,19 @@ class Request:
         if interrupt and inputs.on != "moto":
             raise BadInput("--interrupt reclaims pretend instances. Add --on moto.")
         if not (out or "").startswith("s3://"):
-            return cls(inputs, Path(out or Path("runs", inputs.config.name)), None, interrupt, promote)
+            return cls(inputs, Path(out) if out else _default_folder(inputs), None, interrupt, promote)
         if inputs.on == "local":
             raise BadInput("--out: a local sweep needs a local folder. Add --on aws, or give one.")
         address = str(out).rstrip("/")
         return cls(inputs, Path("runs", address.rpartition("/")[2]), address, interrupt, promote)
+
+
+def _default_folder(inputs: Inputs) -> Path:
+    """runs/<name>, unless that holds the sweep as it ran somewhere else, such as its rehearsal."""
+    usual, other = (Path("runs", inputs.config.name + suffix) for suffix in ("", f"-{inputs.on}"))
+    store, wanted = FolderStore(usual), inputs.on if inputs.on in ("aws", "moto") else "local"
+    held = "local" if store.get("sweep.json") else json.loads(store.get(POINTER) or "{}").get("on", wanted)
+    return other if other.exists() or held != wanted else usual
 
 
 def run_sweep(request: Request) -> dict[str, Any]:

@@ -12,12 +12,15 @@ import psycopg
 import pytest
 
 from policy import denied, recorded, recording
+from spotsweep.store import FolderStore
 from spotsweep.sweep import Sweep
 from spotsweep_aws import deadman, reaper
 from spotsweep_aws.ledger import Ledger
 from spotsweep_aws.s3 import S3Store
 from spotsweep_aws.stack import find_stack
+from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.places import account
+from spotsweep_flows.running import Request
 from support import (
     SPOTSWEEP,
     assert_mirrored,
@@ -134,6 +137,12 @@ def test_a_budget_stop_exits_3_and_the_next_rehearsal_resumes_it(here, monkeypat
     assert "raise it" in output and result_in("out")["cloud"]["launches"] == 0
     assert "Resuming" in spotsweep("run", spec, "--on", "moto", "--out", "out")
     assert "runs --on moto" in spotsweep("run", spec, "--out", "out", expect=2)
+
+
+def test_a_rehearsal_and_a_real_run_get_a_default_folder_each(here):
+    FolderStore("runs/sweep").put("remote.json", b'{"on": "moto"}')
+    folders = [Request.of(Inputs(slow_spec(here), [], on), None).folder.name for on in ("moto", "aws", "local")]
+    assert folders == ["sweep", "sweep-aws", "sweep-local"]
 
 
 RAY = """

@@ -53,7 +53,8 @@ def run(
 ) -> Result:
     """As `spotsweep run`. A budget stop is a result whose `status` is `budget`; failures raise."""
     from spotsweep_flows.inputs import Inputs
-    from spotsweep_flows.running import Request, run_sweep
+    from spotsweep_flows.request import Request
+    from spotsweep_flows.running import run_sweep
 
     inputs = Inputs(Path(spec), [f"{key}={json.dumps(value)}" for key, value in (overrides or {}).items()], on)
     request = Request.of(inputs, fspath(out) if out else None)

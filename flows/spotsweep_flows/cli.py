@@ -95,7 +95,8 @@ def run(
         from spotsweep_flows.inputs import Inputs
 
         inputs = Inputs(spec, overrides, on)
-        from spotsweep_flows.running import Request, run_sweep
+        from spotsweep_flows.request import Request
+        from spotsweep_flows.running import run_sweep
 
         return EXIT_CODES[run_sweep(Request.of(inputs, out, interrupt, promote))["status"]]
     except KeyboardInterrupt:

@@ -108,7 +108,7 @@ class Instances:
         is_broke = bool(self._slots) and all(slot.out_of_budget for slot in self._slots.values())
         is_over = is_broke or self._sweep.store.get("cancel") is not None
         wanted = 0 if is_over else min(self._cloud.instances, len(self._sweep.pending()))
-        left = set() if self._slots else self._site.ledger.slots_in_use()
+        left = self._site.ledger.slots_in_use(volumes=not self._slots)  # A stuck volume gets one try.
         self._slots = {n: Slot(self._site, n, self._plan if n < wanted else None) for n in {*range(wanted), *left}}
         if not self._slots and self._inputs.written_storage:
             delete_secret(self._aws, self._stack, self._sweep.header.id)

@@ -2,19 +2,17 @@
 
 import logging
 import shutil
-import tempfile
 import threading
 import time
 import uuid
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from spotsweep.errors import BadInput, SweepError, explain
 from spotsweep.search.claims import MAX_CRASHES, Claims
-from spotsweep.search.job import Job, every
-from spotsweep.store import FolderStore, Store, copy_folder
 from spotsweep.sweep import Sweep
+from spotsweep_aws.s3 import S3Store
+from spotsweep_flows.cluster_task import Orders, work
 from spotsweep_flows.display import say
 from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.machines import Tasks
@@ -35,6 +33,8 @@ class Cluster:
         except ConnectionError:
             raise BadInput("No Ray cluster answers. Run on one of its nodes, or set RAY_ADDRESS.") from None
         self._ray: Any = ray
+        self._running: dict[Any, str] = {}  # The machine name of each Ray task.
+        self._crashes = 0
         self._stopping, self._stop_key, self._has_run = threading.Event(), f"stops/{uuid.uuid4().hex}", False
 
     def start(self, sweep: Sweep, inputs: Inputs) -> None:
@@ -48,7 +48,7 @@ class Cluster:
     def _share(self) -> None:
         source, url = self._inputs.data.dataset.folder, f"{self._sweep.store.url}/data"
         if url.startswith("s3://"):
-            _open(url).upload(source)
+            S3Store(url).upload(source)
         elif not Path(url).exists():
             shutil.copytree(source, f"{url}.new", dirs_exist_ok=True)
             Path(f"{url}.new").rename(url)
@@ -58,83 +58,51 @@ class Cluster:
         return {} if has_run or not self._sweep.pending() else {"ray": self._supervise}
 
     def _supervise(self) -> None:
-        ray, running, stopped_at, crashes = self._ray, dict[Any, str](), float("inf"), 0
-        while time.monotonic() < stopped_at + STOP_SECONDS:
-            if stopped_at == float("inf") and (self._stopping.is_set() or self._sweep.store.get("cancel")):
-                self._sweep.store.put(self._stop_key, b"stop")
-                stopped_at = time.monotonic()
-            if stopped_at == float("inf"):
-                running |= self._submit(len(running))
-            if not running:
+        while not (self._stopping.is_set() or self._sweep.store.get("cancel")):
+            self._submit()
+            if not self._running:
                 return
-            for task in ray.wait(list(running), timeout=1)[0]:
-                machine = running.pop(task)
-                try:
-                    ray.get(task)
-                except ray.exceptions.RayTaskError as error:
-                    raise SweepError(explain(error.cause)) from None
-                except ray.exceptions.RayError as error:
-                    say(f"Ray lost a worker: {type(error).__name__}.")
-                    if not isinstance(error, ray.exceptions.NodeDiedError):
-                        self._claims.declare_ended(f"{machine}.0", type(error).__name__)
-                        if (crashes := crashes + 1) > MAX_CRASHES * (len(self._sweep.spec.plan) + 1):
-                            raise SweepError(f"Ray's workers keep dying: {error}") from None
-                self._claims.declare_ended(machine, "ended")
+            self._collect(1)
+        self._sweep.store.put(self._stop_key, b"stop")
+        deadline = time.monotonic() + STOP_SECONDS
+        while self._running and time.monotonic() < deadline:
+            self._collect(0.2)
 
-    def _submit(self, running: int) -> dict[Any, str]:
-        """A worker for each task that waits, as far as the cluster has room."""
+    def _submit(self) -> None:
+        """A worker for each task that is left, as far as the cluster has room."""
         config, resources = self._sweep.spec.config, self._ray.cluster_resources()
-        device = "cuda" if resources.get("GPU") and config.train.device != "cpu" else "cpu"
-        threads = config.search.threads or 1
-        room = int(resources["GPU"] if device == "cuda" else resources.get("CPU", 0) // threads) or 1
+        on_gpu, threads = bool(resources.get("GPU")) and config.train.device != "cpu", config.search.threads or 1
+        room = config.search.workers or int(resources["GPU"] if on_gpu else resources.get("CPU", 0) // threads) or 1
         pending = self._sweep.pending(wrapping_up=time.time() >= self._wrap_up_at)
-        count = min(config.search.workers or room, len(pending)) - running
-        remote = self._ray.remote(num_cpus=threads, num_gpus=device == "cuda", max_retries=0, max_calls=1)(_work)
-        machines = [f"ray-{uuid.uuid4().hex[:12]}" for _ in range(count)]
-        orders = (self._sweep.store.url, self._wrap_up_at, self._inputs.storage_url, device, threads, self._stop_key)
-        return {remote.remote(machine, *orders): machine for machine in machines}
+        device = "cuda:0" if on_gpu else "cpu"  # Ray shows each task its own GPU alone.
+        orders = Orders(
+            self._sweep.store.url, self._stop_key, self._wrap_up_at, self._inputs.storage_url, device, threads
+        )
+        for _ in range(min(room, len(pending)) - len(self._running)):
+            remote = self._ray.remote(num_cpus=threads, num_gpus=int(on_gpu), max_retries=0, max_calls=1)(work)
+            machine = f"ray-{uuid.uuid4().hex[:12]}"
+            self._running[remote.remote(machine, orders)] = machine
+
+    def _collect(self, seconds: float) -> None:
+        """Free the claims of the workers that have ended."""
+        errors = self._ray.exceptions
+        for task in self._ray.wait(list(self._running), timeout=seconds)[0]:
+            machine = self._running.pop(task)
+            try:
+                self._ray.get(task)
+            except errors.RayTaskError as error:
+                raise SweepError(explain(error.cause)) from None
+            except errors.RayError as error:
+                say(f"Ray lost a worker: {type(error).__name__}.")
+                if not isinstance(error, errors.NodeDiedError):
+                    self._claims.declare_ended(f"{machine}.0", type(error).__name__)
+                    self._crashes += 1
+                if self._crashes > MAX_CRASHES * (len(self._sweep.spec.plan) + 1):
+                    raise SweepError(f"Ray's workers keep dying: {error}") from None
+            self._claims.declare_ended(machine, "ended")
 
     def stop(self) -> None:
         self._stopping.set()
 
     def spending(self) -> None:
         return None
-
-
-def _open(url: str) -> Any:
-    from spotsweep_aws.s3 import S3Store
-
-    return S3Store(url) if url.startswith("s3://") else FolderStore(url)
-
-
-def _work(
-    machine: str, url: str, wrap_up_at: float, storage_url: str | None, device: str, threads: int, stop_key: str
-) -> None:
-    from spotsweep.search.worker import Worker
-    from spotsweep.training.device import claim_device
-
-    store: Store = _open(url)
-    if not store.get("sweep.json"):
-        raise SweepError(f"A node of the cluster cannot see {url}. Give --out a shared disk, or an s3:// address.")
-    with tempfile.TemporaryDirectory() as scratch:
-        is_shared = not url.startswith("s3://")
-        disk, data = (Path(url), Path(url, "data")) if is_shared else (Path(scratch), Path(scratch, "data"))
-        if not is_shared:
-            _open(f"{url}/data").download(data)
-        job = Job(
-            open_store=partial(_open, url),
-            machine=machine,
-            data=data,
-            disk=disk,
-            scratch=Path(scratch),
-            grace_seconds=0,
-            wrap_up_at=wrap_up_at,
-            storage_url=storage_url,
-        )
-        copy_folder(store, FolderStore(job.scratch), "files")
-        Worker(
-            job,
-            f"{machine}.0",
-            claim_device("cuda:0" if device == "cuda" else device, threads),
-            every(1, lambda: store.get(stop_key) is not None),
-        ).work()

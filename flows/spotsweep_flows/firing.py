@@ -15,7 +15,8 @@ from spotsweep_aws.stack import find_stack
 from spotsweep_flows.inputs import Inputs, fetch
 from spotsweep_flows.notify import notifying
 from spotsweep_flows.places import On, account
-from spotsweep_flows.running import Request, key_name, run_sweep
+from spotsweep_flows.request import Request, key_name
+from spotsweep_flows.running import run_sweep
 
 PLACEMENTS = "placements.json"
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextvars import copy_context
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from prefect import flow, task
@@ -16,7 +17,7 @@ from spotsweep.tracking.tracker import Tracker
 from spotsweep_flows.display import say
 from spotsweep_flows.machines import Machines, Tasks
 from spotsweep_flows.notify import summary
-from spotsweep_flows.running import Request
+from spotsweep_flows.request import Request
 
 if TYPE_CHECKING:
     from spotsweep.tracking.mirror import Mirror
@@ -32,13 +33,10 @@ def run_flow(request: Request, sweep: Sweep, machines: Machines, tracker: Tracke
             _as_task(name, preparation)
         while supervisors := machines.supervisors():
             _supervise(supervisors, machines)
-        result, files = _as_task(
-            "evaluate", lambda: save_outputs(sweep, machines.spending(), FolderStore(request.folder))
-        )
-        _as_task(
-            "publish to MLflow",
-            lambda: tracker.finish(lambda mirror: _publish(request, sweep, mirror, result, files), result["status"]),
-        )
+        copy = FolderStore(request.folder)
+        result, files = _as_task("evaluate", lambda: save_outputs(sweep, machines.spending(), copy))
+        publishing = partial(_publish, request, sweep, result, files)
+        _as_task("publish to MLflow", lambda: tracker.finish(publishing, result["status"]))
         create_markdown_artifact(_markdown(sweep, result), description="The outcome of the sweep")
         return result
 
@@ -61,8 +59,10 @@ def _supervise(supervisors: Tasks, machines: Machines) -> None:
             raise
 
 
-def _publish(request: Request, sweep: Sweep, mirror: "Mirror", result: dict[str, Any], files: dict[str, bytes]) -> None:
-    result["mlflow"] = mirror.publish(result | {"mlflow": None}, files)
+def _publish(request: Request, sweep: Sweep, result: dict[str, Any], files: dict[str, bytes], mirror: "Mirror") -> None:
+    from spotsweep.tracking.outcome import publish  # Only once the tracker has set MLflow up.
+
+    result["mlflow"] = publish(mirror, sweep, result, files)
     save_result(sweep, FolderStore(request.folder), result, {})
     if request.promote and result["status"] == "finished" and result["mlflow"]["model_uri"]:
         from spotsweep.tracking.promotion import promote
@@ -73,7 +73,5 @@ def _publish(request: Request, sweep: Sweep, mirror: "Mirror", result: dict[str,
 def _markdown(sweep: Sweep, result: dict[str, Any]) -> str:
     """The user's text goes in an indented block, where nothing is markup."""
     mlflow, text = result["mlflow"], summary(sweep.spec.config.name, result).replace("\n", "\n    ")
-    link = f"[The run in MLflow]({mlflow['url']})" + " (after `spotsweep ui`)" * (
-        not mlflow["tracking_uri"].startswith("http")
-    )
-    return f"    {text}\n\n{link}\n"
+    hint = "" if mlflow["tracking_uri"].startswith("http") else " (after `spotsweep ui`)"
+    return f"    {text}\n\n[The run in MLflow]({mlflow['url']}){hint}\n"

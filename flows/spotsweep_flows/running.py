@@ -1,60 +1,21 @@
 """One run of a sweep, from the locked folder to the last line of output."""
 
-import json
-import os
-import re
 import shutil
-import time
-import uuid
 from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any
 
-from spotsweep.errors import BadInput, SweepError
-from spotsweep.store import FolderStore, Store
+from spotsweep.errors import SweepError
+from spotsweep.store import Store
 from spotsweep.sweep import Sweep
 from spotsweep.tracking.server import is_own
 from spotsweep.tracking.tracker import Tracker
 from spotsweep_flows.display import describe_data, describe_result, say
 from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.lock import locked
-from spotsweep_flows.machines import Machines, ThisComputer
 from spotsweep_flows.notify import notifying
-from spotsweep_flows.places import POINTER, account
 from spotsweep_flows.prefect_server import prefect_api, reporting_to
 from spotsweep_flows.progress import showing
-
-if TYPE_CHECKING:
-    from spotsweep_aws.account import Aws
-
-
-@dataclass(frozen=True)
-class Request:
-    inputs: Inputs
-    folder: Path  # The sweep folder; or, when that is in S3, where its results are copied.
-    address: str | None = None  # In S3. Unless given, a cloud sweep gets a new one.
-    interrupt: int = 0
-    promote: bool = False
-
-    @classmethod
-    def of(cls, inputs: Inputs, out: str | None, interrupt: int = 0, promote: bool = False) -> Self:
-        if interrupt and inputs.on != "moto":
-            raise BadInput("--interrupt reclaims pretend instances. Add --on moto.")
-        if not (out or "").startswith("s3://"):
-            return cls(inputs, Path(out) if out else _default_folder(inputs), None, interrupt, promote)
-        if inputs.on == "local":
-            raise BadInput("--out: a local sweep needs a local folder. Add --on aws, or give one.")
-        address = str(out).rstrip("/")
-        return cls(inputs, Path("runs", address.rpartition("/")[2]), address, interrupt, promote)
-
-
-def _default_folder(inputs: Inputs) -> Path:
-    """runs/<name>, unless that holds the sweep as it ran somewhere else, such as its rehearsal."""
-    usual, other = (Path("runs", inputs.config.name + suffix) for suffix in ("", f"-{inputs.on}"))
-    store, wanted = FolderStore(usual), inputs.on if inputs.on in ("aws", "moto") else "local"
-    held = "local" if store.get("sweep.json") else json.loads(store.get(POINTER) or "{}").get("on", wanted)
-    return other if other.exists() or held != wanted else usual
+from spotsweep_flows.request import Request
 
 
 def run_sweep(request: Request) -> dict[str, Any]:
@@ -62,7 +23,8 @@ def run_sweep(request: Request) -> dict[str, Any]:
     inputs = request.inputs
     with notifying(inputs) as notify, locked(request.folder) as lock, ExitStack() as stack:
         prefect_url = stack.enter_context(prefect_api())
-        store, machines = _open(request, lock, stack)
+        store, machines = request.open(lock, stack)
+        stack.callback(machines.stop)
         sweep = _begin(inputs, store)
         machines.start(sweep, inputs)
         tracker = Tracker(sweep, say)
@@ -77,59 +39,6 @@ def run_sweep(request: Request) -> dict[str, Any]:
         _sign_off(request, sweep, result)
         notify(result)
     return result
-
-
-def _open(request: Request, lock: int, stack: ExitStack) -> tuple[Store, Machines]:
-    on, cloud, folder = request.inputs.on, request.inputs.config.cloud, FolderStore(request.folder)
-    pointer = json.loads(folder.get(POINTER) or "{}")
-    is_remote = on in ("aws", "moto") or bool(request.address or (on == "ray" and pointer))
-    if (pointer and (pointer["on"] != on or request.address not in (None, pointer["url"]))) or (
-        is_remote and folder.get("sweep.json")
-    ):
-        raise BadInput(
-            f"{request.folder} holds a sweep that runs --on {pointer.get('on', 'local')}. Choose another --out."
-        )
-    machines: Machines
-    address, aws = request.address or pointer.get("url"), None
-    if is_remote:
-        aws = stack.enter_context(account(on, cloud.region, cloud.stack, request.interrupt))
-    if on == "local":
-        machines = ThisComputer(lock)
-    elif on == "ray":
-        from spotsweep_flows.cluster import Cluster
-
-        machines = Cluster()
-    else:
-        assert aws
-        address, machines = _open_stack(request, aws, address)
-    stack.callback(machines.stop)
-    if aws is None:
-        return folder, machines
-    from spotsweep_aws.s3 import S3Store
-
-    folder.put(POINTER, json.dumps({"format": 1, "on": on, "url": address, "region": aws.session.region_name}).encode())
-    say(f"The sweep lives in {address}")
-    return S3Store(address, aws), machines
-
-
-def _open_stack(request: Request, aws: "Aws", address: str | None) -> tuple[str, Machines]:
-    from spotsweep_aws.stack import find_stack
-    from spotsweep_flows.cloud import Instances
-
-    config, on = request.inputs.config, request.inputs.on
-    stack = find_stack(aws, config.cloud.stack)
-    address = address or f"{stack.url}/sweeps/{key_name(config.name)}-{time.strftime('%Y%m%d')}-{uuid.uuid4().hex[:6]}"
-    if not re.fullmatch(rf"{re.escape(stack.url)}/sweeps/[\w.-]{{1,120}}", address, re.ASCII):
-        raise BadInput(f"--out: the stack {stack.name} runs sweeps in {stack.url}/sweeps/NAME, not in {address}.")
-    if on == "aws":
-        encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": stack.outputs["Key"]}
-        os.environ.setdefault("MLFLOW_S3_UPLOAD_EXTRA_ARGS", json.dumps(encryption))
-    return address, Instances(aws, stack, on)
-
-
-def key_name(name: str) -> str:
-    """A sweep's name as S3 keys and EC2 tags can hold it."""
-    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
 
 
 def _begin(inputs: Inputs, store: Store) -> Sweep:

@@ -16,7 +16,7 @@ from spotsweep_flows.display import say
 from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.places import account
 from spotsweep_flows.prefect_server import prefect_api, reporting_to
-from spotsweep_flows.running import key_name
+from spotsweep_flows.request import key_name
 
 
 def schedule(inputs: Inputs, out: Path | None, work_pool: str | None) -> None:

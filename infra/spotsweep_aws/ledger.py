@@ -105,9 +105,12 @@ class Ledger:
                 facts[int(number)][fact] = value
         return [Launch(number=number, **facts[number]) for number in sorted(facts)]
 
-    def slots_in_use(self) -> set[int]:
-        """Those that may still have an instance or a volume."""
-        return {each.order.slot for each in self.launches() if not each.end or (each.instance and not each.released)}
+    def slots_in_use(self, *, volumes: bool = True) -> set[int]:
+        """Those that may still have an instance, or a volume."""
+        launches = self.launches()
+        return {
+            each.order.slot for each in launches if not each.end or (volumes and each.instance and not each.released)
+        }
 
     def record(self, number: int, fact: str, value: BaseModel | str | float) -> bool:
         """False when another controller has recorded it first."""

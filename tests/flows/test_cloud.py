@@ -20,7 +20,7 @@ from spotsweep_aws.s3 import S3Store
 from spotsweep_aws.stack import find_stack
 from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.places import account
-from spotsweep_flows.running import Request
+from spotsweep_flows.request import Request
 from support import (
     SPOTSWEEP,
     assert_mirrored,

@@ -17,7 +17,8 @@ from spotsweep_aws import reaper
 from spotsweep_aws.s3 import S3Store
 from spotsweep_aws.stack import deploy, find_stack
 from spotsweep_flows.inputs import Inputs
-from spotsweep_flows.running import Request, run_sweep
+from spotsweep_flows.request import Request
+from spotsweep_flows.running import run_sweep
 from spotsweep_flows.schedule import firings_in_a_month
 from support import (
     ROOT,

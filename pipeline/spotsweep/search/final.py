@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from spotsweep.data.dataset import Dataset
 from spotsweep.hashing import stable_seed
 from spotsweep.records import Final, FinalOutcome
-from spotsweep.search.fitting import Failed, Fitter, blaming_the_recipe
+from spotsweep.search.fitting import Failed, Fitter, blaming_the_recipe, images_of
 from spotsweep.store import read
 from spotsweep.training import augment
 from spotsweep.training.checkpoint import as_safetensors
@@ -81,7 +81,7 @@ class FinalTask:
 
     def _outputs(self, network: Network) -> dict[str, Tensor]:
         train, val = self._bench.train, self._bench.val
-        test = Images(self._dataset.array("images", "test"), self._dataset.array("labels", "test"), train.device)
+        test = images_of(self._dataset, "test", train.device)
         counts = {"train": min(len(train), max(len(val), TRAIN_SAMPLE)), "val": len(val), "test": len(test)}
         splits = {"train": train, "val": val, "test": test}
         outputs = {name: predict(network, images, np.arange(counts[name])) for name, images in splits.items()}

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from spotsweep.data.dataset import Dataset
 from spotsweep.errors import explain
 from spotsweep.evaluation.decision import Judge
 from spotsweep.search.checkpoints import Checkpoints
 from spotsweep.spec.recipe import Recipe
 from spotsweep.store import Store
 from spotsweep.sweep import Sweep
+from spotsweep.training.images import Images
 from spotsweep.training.run import Bench, Run
 
 
@@ -43,6 +45,10 @@ def blaming_the_recipe() -> Iterator[None]:
             raise
         traceback.print_exc()
         raise Failed(explain(error)) from None
+
+
+def images_of(dataset: Dataset, split: str, device: torch.device) -> Images:
+    return Images(dataset.array("images", split), dataset.array("labels", split), device)
 
 
 @dataclass(frozen=True)

@@ -50,13 +50,18 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _cpu_workers(image_size: tuple[int, int]) -> int:
+    """One for each core, as far as memory goes."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(1, min(cores(), memory // (2**30 * (4 if max(image_size) > 64 else 1))))
+
+
 class Pool:
     def __init__(self, job: Job, sweep: Sweep) -> None:
         config = sweep.spec.config
         available = devices("cuda" if job.needs_gpu and config.train.device == "auto" else config.train.device)
-        count = min(
-            config.search.workers or (cores() if available == ["cpu"] else len(available)), len(sweep.spec.plan)
-        )
+        room = _cpu_workers(sweep.header.data.size) if available == ["cpu"] else len(available)
+        count = min(config.search.workers or room, len(sweep.spec.plan))
         self._threads = config.search.threads or max(1, cores() // count)
         self._job, self._claims, self._serials = job, Claims(sweep.store), itertools.count()
         self._context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")

@@ -13,13 +13,12 @@ from spotsweep.data.dataset import Dataset
 from spotsweep.records import Final
 from spotsweep.search.claims import MAX_CRASHES, Claims, Standing, machine_of
 from spotsweep.search.final import FinalTask
-from spotsweep.search.fitting import Failed, Fitter, OutOfMemory, Paused
+from spotsweep.search.fitting import Failed, Fitter, OutOfMemory, Paused, images_of
 from spotsweep.search.job import Job
 from spotsweep.search.storage import open_strategy
 from spotsweep.search.trial import TrialTask
 from spotsweep.store import FolderStore
 from spotsweep.sweep import Sweep
-from spotsweep.training.images import Images
 from spotsweep.training.run import Bench
 
 MAX_IDLE_SECONDS = 2.0
@@ -31,14 +30,10 @@ class Worker:
         self._sweep = Sweep(job.open_store())
         self._claims, self._strategy = Claims(self._sweep.store), open_strategy(self._sweep, job.storage_url)
         self._dataset = Dataset(self._sweep.header.data, job.data)
-        train, val = (
-            Images(self._dataset.array("images", s), self._dataset.array("labels", s), device) for s in ("train", "val")
-        )
+        train, val = (images_of(self._dataset, split, device) for split in ("train", "val"))
         bench = Bench(self._dataset.summary.shape, train, val, job.scratch / "files", job.scratch)
-        self._fitter, self._device_lock = (
-            Fitter(self._sweep, bench, FolderStore(job.disk)),
-            job.scratch / f"{device}.lock",
-        )
+        self._fitter = Fitter(self._sweep, bench, FolderStore(job.disk))
+        self._device_lock = job.scratch / f"{device}.lock"
 
     def work(self) -> None:
         """Until told to stop, or until all that is left belongs to other machines."""
@@ -70,9 +65,8 @@ class Worker:
 
         task: TrialTask | FinalTask
         if isinstance(what, int):
-            task = TrialTask(
-                what, self._fitter, self._strategy, self._sweep.trials().get(what) if standing.attempts else None
-            )
+            earlier = self._sweep.trials().get(what) if standing.attempts else None
+            task = TrialTask(what, self._fitter, self._strategy, earlier)
         else:
             task = FinalTask(what, self._fitter, self._dataset)
         try:

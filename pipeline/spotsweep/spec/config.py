@@ -54,7 +54,9 @@ class Search(Section):
     )
     repeats: Count = setting(1, "Score each trial by its mean over this many paired seeds.", le=100)
     compare: str | None = setting(None, "A swept key whose values each get an equal share of the trials.")
-    workers: Count | None = setting(None, "On each machine: one for each GPU, or for each core.", le=256)
+    workers: Count | None = setting(
+        None, "On each machine: one for each GPU, or for each core as far as memory goes.", le=256
+    )
     threads: Count | None = setting(None, "For each worker: the cores divided by the workers.", le=256)
     max_minutes: Positive | None = setting(None, "A local run stops its trials after this long, and can be resumed.")
     storage: str | None = setting(

@@ -2,8 +2,6 @@
 
 import json
 import re
-import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -13,15 +11,10 @@ from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag, V
 from mlflow.exceptions import MlflowException
 
 from spotsweep.errors import SweepError
-from spotsweep.hashing import digest
-from spotsweep.passwords import without_password
 from spotsweep.records import Trial, describe
-from spotsweep.spec.load import dump
 from spotsweep.spec.space import flatten
-from spotsweep.store import FolderStore
 from spotsweep.sweep import Sweep
-from spotsweep.tracking.model import register_model
-from spotsweep.tracking.server import TRAINING_VIEW, artifact_location, ui_url
+from spotsweep.tracking.server import artifact_location
 
 STATUS = {
     "complete": "FINISHED",
@@ -38,7 +31,7 @@ class Mirror:
     def __init__(self, client: MlflowClient, sweep: Sweep) -> None:
         self.client, self._sweep = client, sweep
         config, header = sweep.spec.config, sweep.header
-        self._experiment = self._open_experiment(config.mlflow.experiment or config.name)
+        self.experiment = self._open_experiment(config.mlflow.experiment or config.name)
         self._tags = {
             "spotsweep.sweep": header.id,
             "spotsweep.version": header.version,
@@ -53,16 +46,10 @@ class Mirror:
         self._mirrored: dict[int, Trial] = {}
         self._steps: dict[str, set[tuple[str, int]]] = {}
         if not self._parent.data.params:
-            client.log_batch(
-                self.run_id, params=_params({k: v for k, v in sweep.spec.identity.items() if v is not None})
-            )
+            client.log_batch(self.run_id, params=_params(sweep.spec.identity))
         if not (self._parent.inputs and self._parent.inputs.dataset_inputs):
-            dataset = Dataset(
-                config.data.source.rpartition("/")[2],
-                header.data.hash,
-                "local",
-                json.dumps({"uri": config.data.source}),
-            )
+            source = config.data.source
+            dataset = Dataset(source.rpartition("/")[2], header.data.hash, "local", json.dumps({"uri": source}))
             client.log_inputs(self.run_id, [DatasetInput(dataset, [])])
         client.update_run(self.run_id, "RUNNING")
 
@@ -78,14 +65,14 @@ class Mirror:
     def _existing_runs(self) -> Iterator[Run]:
         query, token = f"tags.`spotsweep.sweep` = '{self._sweep.header.id}'", None
         while True:
-            page = self.client.search_runs([self._experiment], query, ViewType.ACTIVE_ONLY, page_token=token)
+            page = self.client.search_runs([self.experiment], query, ViewType.ACTIVE_ONLY, page_token=token)
             yield from page
             if not (token := page.token):
                 return
 
     def _create(self, name: str, started: float, tags: dict[str, str]) -> Run:
         tags = self._tags | tags | {"mlflow.source.name": "spotsweep", "mlflow.source.type": "JOB"}
-        return self.client.create_run(self._experiment, int(1000 * started), tags, name[:250])
+        return self.client.create_run(self.experiment, int(1000 * started), tags, name[:250])
 
     def sync(self, trials: dict[int, Trial]) -> None:
         for number, trial in trials.items():
@@ -101,15 +88,13 @@ class Mirror:
             child = self._children[trial.number] = self._create(
                 f"{trial.number} {describe(trial.params)}".strip(), trial.started, tags
             )
-        run_id, params = child.info.run_id, {}
+        run_id, params = child.info.run_id, dict[str, Any]()
         if trial.number not in self._mirrored:
             # An epoch that is trained again, after a lost checkpoint, must not get a second value.
             histories = (self.client.get_metric_history(run_id, key) for key in child.data.metrics)
             self._steps[run_id] = {(metric.key, metric.step) for history in histories for metric in history}
-            settings = flatten(trial.recipe.model_dump(exclude={"balance"})) | {"data.balance": trial.recipe.balance}
-            params = {key: value for key, value in settings.items() if value is not None} | {
-                "optimizer.lr": trial.recipe.lr
-            }
+            params = flatten(trial.recipe.model_dump(exclude={"balance"}))
+            params |= {"data.balance": trial.recipe.balance, "optimizer.lr": trial.recipe.lr}
             if child.info.status != "RUNNING":
                 self.client.update_run(run_id, "RUNNING")
         metrics = [metric for metric in self._metrics(trial) if (metric.key, metric.step) not in self._steps[run_id]]
@@ -117,7 +102,7 @@ class Mirror:
         self._steps[run_id] |= {(metric.key, metric.step) for metric in metrics}
         if trial.ended:
             self.client.set_terminated(run_id, STATUS[trial.state], int(1000 * trial.ended))
-            self._tag(run_id, {"state": trial.state, "error": trial.error, "weights_sha256": trial.weights_sha256})
+            self.tag(run_id, error=trial.error, weights_sha256=trial.weights_sha256, state=trial.state)
 
     def _metrics(self, trial: Trial) -> Iterator[Metric]:
         score = f"val_{self._sweep.header.objective.metric}"
@@ -137,50 +122,9 @@ class Mirror:
                 Metric(key, value, int(1000 * trial.ended), 0) for key, value in totals.items() if value is not None
             )
 
-    def _tag(self, run_id: str, tags: dict[str, Any]) -> None:
-        self.client.log_batch(
-            run_id, tags=[RunTag(f"spotsweep.{key}", str(value)[:5000]) for key, value in tags.items() if value]
-        )
-
-    def publish(self, result: dict[str, Any], files: dict[str, bytes]) -> dict[str, str | None]:
-        """Add the sweep's outcome, and register its model. Returns the `mlflow` of result.json."""
-        config, best, cloud = self._sweep.spec.config, result["best"] or {}, result["cloud"] or {}
-        model_uri = None
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = FolderStore(scratch)
-            for name, contents in files.items():
-                folder.put(name if name.startswith("model/") else f"artifacts/{name}", contents)
-            if "model/model.json" in files:
-                identity = digest(
-                    self._sweep.header.id,
-                    self._sweep.trials()[best["number"]].weights_sha256,
-                    files["model/model.json"],
-                )
-                name = config.mlflow.model_name or config.name
-                model_uri = register_model(self.client, self.run_id, name, identity, folder.root / "model")
-            links = {
-                "tracking_uri": without_password(self.client.tracking_uri),
-                "run_id": self.run_id,
-                "model_uri": model_uri,
-            }
-            links["url"] = f"{ui_url()}/#/experiments/{self._experiment}/runs/{self.run_id}{TRAINING_VIEW}"
-            if self._parent.data.tags.get("spotsweep.result") == (outcome := digest(result, links)):
-                return links
-            folder.put("artifacts/result.json", json.dumps(result | {"mlflow": links}, indent=1).encode())
-            folder.put("artifacts/sweep.yaml", dump(self._sweep.spec.tree).encode())
-            folder.put("artifacts/manifest.json", self._sweep.manifest.model_dump_json().encode())
-            self.client.log_artifacts(self.run_id, str(folder.root / "artifacts"))
-        values = {f"test_{key}": value for key, value in best.get("test", {}).items()}
-        values |= {"score": best.get("score"), "trials": len(result["trials"]), "cost_usd": cloud.get("cost_usd")}
-        step, now = len(self.client.get_metric_history(self.run_id, "trials")), int(1000 * time.time())
-        self.client.log_batch(
-            self.run_id, [Metric(key, value, now, step) for key, value in values.items() if value is not None]
-        )
-        winner = best and f"{best['number']} {describe(best['params'])}"
-        self._tag(
-            self.run_id, {"winner": winner, "image": cloud.get("image"), "state": result["status"], "result": outcome}
-        )
-        return links
+    def tag(self, run_id: str, **tags: object) -> None:
+        given = [RunTag(f"spotsweep.{key}", str(value)[:5000]) for key, value in tags.items() if value]
+        self.client.log_batch(run_id, tags=given)
 
     def close(self, status: str) -> None:
         """Leave no run RUNNING."""
@@ -193,4 +137,6 @@ class Mirror:
 
 
 def _params(values: dict[str, Any]) -> list[Param]:
-    return [Param(re.sub(r"[^\w .-]", "_", key)[:250], str(value)) for key, value in values.items()]
+    return [
+        Param(re.sub(r"[^\w .-]", "_", key)[:250], str(value)) for key, value in values.items() if value is not None
+    ]

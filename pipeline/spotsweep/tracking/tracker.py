@@ -44,6 +44,7 @@ class Tracker:
             try:
                 if self._mirror is None:
                     client = connect()
+                    import spotsweep.tracking.outcome  # noqa: F401  Now, rather than while the user waits at the end.
                     from spotsweep.tracking.mirror import Mirror
 
                     self._mirror = Mirror(client, self._sweep)

@@ -105,7 +105,7 @@ def joining():
         sweep, data = begin(folder := Path(scratch), 600)
         with contextlib.redirect_stdout(io.StringIO()):
             while len(sweep.trials()) < 500:
-                work(folder, data, f"m{len(sweep.trials())}", 0, 0, 4 * (504 - len(sweep.trials())))
+                work(folder, data, f"m{len(sweep.trials())}", 0, 0, max(8, 500 - len(sweep.trials())))
         for summary in ("without", "with"):
             for what in ("join", "status"):
                 began = time.monotonic()

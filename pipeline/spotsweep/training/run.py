@@ -178,5 +178,11 @@ class Run:
 def predict(network: Network, images: Images, rows: np.ndarray) -> Tensor:
     """Logits in float32, without noise or augmentation."""
     network.eval()
-    batches = images.batches(rows, cut(len(rows), network.shape.chunk))
-    return torch.cat([network(to_float(pixels)) for pixels in batches]).float().cpu()
+    # Written in place: small results kept between large buffers fragment the heap by gigabytes.
+    logits, cuts = (
+        torch.empty(len(rows), network.shape.classes, device=images.device),
+        cut(len(rows), network.shape.chunk),
+    )
+    for part, pixels in zip(cuts, images.batches(rows, cuts), strict=True):
+        logits[part] = network(to_float(pixels))
+    return logits.cpu()

@@ -140,7 +140,10 @@ def resident(lr):
     mean, std = (torch.tensor(values, device=DEVICE).view(-1, 1, 1) for values in (MEAN, STD))
     model, augment = network().to(DEVICE), one_warp if tuned else with_kornia()
     model.to(memory_format=torch.channels_last if tuned else torch.contiguous_format)
-    optimizer, best = torch.optim.Adam(model.parameters(), lr, fused=tuned or None), (0, None)
+    groups = [{"params": [p for name, p in model.named_parameters() if not name.startswith("fc.")]}]
+    if WORK.on_photos:  # A new classifier gets ten times the rate, as in spotsweep.
+        groups.append({"params": model.fc.parameters(), "lr": 10 * lr})
+    optimizer, best = torch.optim.Adam(groups, lr, fused=tuned or None), (0, None)
 
     @torch.no_grad()
     def accuracy(model, images, labels):

@@ -97,7 +97,7 @@ def statements(aws, stack, who):
         document = iam.get_role_policy(RoleName=role, PolicyName="work" if who == "worker" else "deploy")[
             "PolicyDocument"
         ]
-    return ast.literal_eval(document)["Statement"]  # moto keeps a template's policies as Python's repr.
+    return ast.literal_eval(str(document))["Statement"]  # moto gives a role's policy back as its repr.
 
 
 def denied(aws, stack, who, calls):

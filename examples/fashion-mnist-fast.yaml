@@ -15,6 +15,6 @@ augment:
 regularize:
   label_smoothing: 0.1
 train:
-  epochs: 24
+  epochs: 31
   batch_size: 256
   patience: null

@@ -273,6 +273,7 @@ def destroy(
 def main() -> None:
     gc.set_threshold(100_000)  # Otherwise a quarter of the imports' time goes to looking for garbage.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # For a locale that lacks a letter.
     try:
         code = app(exit_on_error=False) or 0
         sys.stdout.flush()

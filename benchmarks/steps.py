@@ -20,7 +20,8 @@ from torchvision.transforms import InterpolationMode, v2
 import nets
 from fashion import fashion_mnist
 from spotsweep.search.machine import keep_freed_memory
-from spotsweep.spec.recipe import Recipe, travelling_name
+from spotsweep.spec.recipe import Recipe
+from spotsweep.spec.references import travelling_name
 from spotsweep.spec.shape import Shape
 from spotsweep.store import FolderStore
 from spotsweep.training import images as images_module

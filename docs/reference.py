@@ -6,9 +6,8 @@ python docs/reference.py
 import json
 from pathlib import Path
 
-from spotsweep.spec.config import Config
+from spotsweep.spec.config import SWEEPABLE, Config
 from spotsweep.spec.section import Section
-from spotsweep.spec.spec import SWEEPABLE
 
 HERE = Path(__file__).parent
 MARK = "<!-- docs/reference.py writes the rest of this page. -->\n"

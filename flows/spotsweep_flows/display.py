@@ -9,8 +9,9 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 
 from spotsweep.data.dataset import Summary
-from spotsweep.records import Trial, describe, duration
+from spotsweep.records import Trial
 from spotsweep.sweep import Sweep
+from spotsweep.wording import describe, duration
 
 console = Console(markup=False, highlight=False, emoji=False)
 errors = Console(markup=False, highlight=False, emoji=False, stderr=True)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from spotsweep.errors import BadInput, explain
-from spotsweep.records import describe
+from spotsweep.wording import describe
 from spotsweep_flows.display import cloud_line, test_line, warn
 from spotsweep_flows.inputs import Inputs
 

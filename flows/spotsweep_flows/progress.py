@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from rich.console import Group
 from rich.live import Live
 
-from spotsweep.records import Trial, describe
+from spotsweep.records import Trial
 from spotsweep.sweep import Sweep
+from spotsweep.wording import describe
 from spotsweep_flows.display import console, leaderboard, progress_line, say
 
 HEARTBEAT_SECONDS = 60

@@ -10,8 +10,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from spotsweep.errors import BadInput
 from spotsweep.hashing import digest
 from spotsweep.spec.load import dump
-from spotsweep.spec.recipe import travelling_reference
-from spotsweep.spec.section import is_file_reference
+from spotsweep.spec.references import relocated
 from spotsweep_flows.display import say
 from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.places import account
@@ -98,20 +97,11 @@ def _store_bundle(inputs: Inputs) -> str:
         raise BadInput(f"{inputs.path}: search.storage: its password would be stored. Write ${{NAME}} in its place.")
     if Path(config.data.source).is_absolute():
         say(f"The pool's workers must find the data at {config.data.source}. An s3:// source works from anywhere.")
-    tree = inputs.spec.tree | {key: _relocated(inputs.spec.tree[key]) for key in ("model", "optimizer")}
-    files = {"sweep.yaml": dump(tree).encode()} | {f"files/{name}": code for name, code in inputs.code.items()}
+    files = {f"files/{name}": code for name, code in inputs.code.items()}
+    files["sweep.yaml"] = dump(relocated(inputs.spec.tree)).encode()
     with account(inputs.on, config.cloud.region, config.cloud.stack) as aws:
         url = find_stack(aws, config.cloud.stack).url
         store = S3Store(f"{url}/schedules/{key_name(config.name)}/{digest(files)}", aws)
         for name, contents in files.items():
             store.create(name, contents)
     return store.url
-
-
-def _relocated(node: Any) -> Any:
-    """With each `my_file.py:function` pointing at the copy that travels."""
-    if isinstance(node, dict):
-        return {key: _relocated(value) for key, value in node.items()}
-    if isinstance(node, list):
-        return [_relocated(value) for value in node]
-    return travelling_reference(node) if isinstance(node, str) and is_file_reference(node) else node

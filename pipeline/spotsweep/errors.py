@@ -6,6 +6,8 @@ from difflib import get_close_matches
 
 from spotsweep.passwords import without_password
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
 
 class SweepError(Exception):
     """The sweep cannot go on. The message gives the cause."""
@@ -24,7 +26,7 @@ class BadInput(SweepError):
 
 
 def explain(error: BaseException) -> str:
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
         return "The disk is full. Free some space and run the same command again; it resumes."
     return without_password(str(error) if hasattr(error, "exit_code") else f"{type(error).__name__}: {error}")
 

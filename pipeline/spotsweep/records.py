@@ -112,20 +112,6 @@ class FinalOutcome(BaseModel):
     curvature: dict[str, float | None] = {}
 
 
-def describe(params: dict[str, Any]) -> str:
-    """`name=sgd lr=0.0312`, with a key's section only where two keys would read the same."""
-    leaves = [key.rpartition(".")[2] for key in params]
-    pairs = zip(params.items(), leaves, strict=True)
-    return " ".join(f"{key if leaves.count(leaf) > 1 else leaf}={brief(value)}" for (key, value), leaf in pairs)
-
-
-def brief(value: object) -> str:
-    if isinstance(value, bool) or value is None:
-        return "null" if value is None else str(value).lower()
-    return f"{value:.3g}" if isinstance(value, float) else str(value)
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+def is_tested(result: dict[str, Any]) -> bool:
+    """Whether a result.json has a winner with test scores."""
+    return "test" in (result["best"] or {})

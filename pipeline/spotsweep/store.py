@@ -1,6 +1,7 @@
 """The storage that a sweep folder needs, and its implementation on a disk."""
 
 import os
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,21 @@ def read(store: Store, key: str) -> bytes:
 def read_many(store: Store, keys: Iterable[str]) -> list[bytes]:
     with ThreadPoolExecutor(32) as threads:
         return list(threads.map(lambda key: read(store, key), keys))
+
+
+def put_many(store: Store, files: dict[str, bytes]) -> None:
+    for key, data in files.items():
+        store.put(key, data)
+
+
+@contextmanager
+def on_disk(files: dict[str, bytes]) -> Iterator[Path]:
+    """A temporary folder of these files, for a library that takes only paths."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, data in files.items():
+            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(scratch, name).write_bytes(data)
+        yield Path(scratch)
 
 
 def copy_folder(source: Store, target: Store, folder: str) -> None:

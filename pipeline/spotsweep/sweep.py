@@ -13,7 +13,8 @@ from spotsweep.data.dataset import Manifest
 from spotsweep.errors import BadInput
 from spotsweep.records import Final, FinalOutcome, Header, Objective, Trial
 from spotsweep.spec.spec import Spec
-from spotsweep.store import Store, read, read_many
+from spotsweep.store import Store, put_many, read, read_many
+from spotsweep.wording import counted
 
 if TYPE_CHECKING:
     from spotsweep.data.prepare import Prepared
@@ -51,8 +52,7 @@ class Sweep:
             header = earlier.header.model_copy(update={"spec": spec.tree})
         else:
             store.put("manifest.json", data.manifest.model_dump_json().encode())
-            for name, contents in code.items():
-                store.put(f"files/{name}", contents)
+            put_many(store, {f"files/{name}": contents for name, contents in code.items()})
         store.put("sweep.json", header.model_dump_json(indent=1).encode())
         return cls(store)
 
@@ -101,6 +101,10 @@ class Sweep:
 
     def unfinished(self, trials: dict[int, Trial]) -> list[int]:
         return [n for n in range(len(self.spec.plan)) if n not in trials or trials[n].state == "running"]
+
+    def progress(self, trials: dict[int, Trial]) -> str:
+        total = len(self.spec.plan)
+        return f"{total - len(self.unfinished(trials))} of {counted(total, 'trial')} done"
 
     def finals(self, trials: dict[int, Trial]) -> list[Final]:
         """What to test, if the search ended now."""

@@ -13,7 +13,7 @@ import timm
 
 import spotsweep_flows
 from spotsweep.home import home
-from spotsweep.spec.recipe import travelling_name
+from spotsweep.spec.references import travelling_name
 from spotsweep.store import FolderStore
 from spotsweep.tracking.server import connect
 from spotsweep.training.checkpoint import as_safetensors

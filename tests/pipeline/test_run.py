@@ -7,7 +7,8 @@ import timm
 import torch
 
 from spotsweep.errors import BadInput
-from spotsweep.spec.recipe import Augment, Optimizer, Recipe, Regularize, travelling_name
+from spotsweep.spec.recipe import Augment, Optimizer, Recipe, Regularize
+from spotsweep.spec.references import travelling_name
 from spotsweep.spec.shape import Shape
 from spotsweep.store import FolderStore
 from spotsweep.training import run as run_module

@@ -64,15 +64,16 @@ class Manifest(BaseModel):
         return dict(zip(self.identities, self.splits, strict=True)) | groups
 
     def describe_change(self, later: "Manifest") -> str:
-        was, now = (
-            dict(zip(zip(each.identities, each.labels, strict=True), each.names, strict=True)) for each in (self, later)
-        )
+        was, now = self._names(), later._names()
         changes = {
             "new or altered": sorted(now[key] for key in now.keys() - was.keys()),
             "gone or altered": sorted(was[key] for key in was.keys() - now.keys()),
         }
         parts = [f"{len(names):,} {how}, such as {names[0]}" for how, names in changes.items() if names]
         return "; ".join(parts) or "the same images are split or sized in another way"
+
+    def _names(self) -> dict[tuple[str, str], str]:
+        return dict(zip(zip(self.identities, self.labels, strict=True), self.names, strict=True))
 
 
 @dataclass(frozen=True)

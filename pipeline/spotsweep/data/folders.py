@@ -15,12 +15,11 @@ def read_folders(root: Path, files: list[Path]) -> Listing:
     if others := Counter(file.suffix.lower() for file in files if file.suffix and not is_image(file)):
         kinds = ", ".join(f"{count} {tidy(suffix)}" for suffix, count in others.most_common(5))
         listing.notes.append(f"Files that are not images were left out: {kinds}.")
-    images = {file: file.relative_to(root).parts[:-1] for file in files if is_image(file)}
+    found = list(filter(is_image, files))
     # Downloaded images often have no extension, and so has a LICENSE.
-    homes = {file.parent for file in images}
-    images |= {
-        file: file.relative_to(root).parts[:-1] for file in files if not file.suffix and file.parent in homes - {root}
-    }
+    homes = {file.parent for file in found} - {root}
+    found += [file for file in files if not file.suffix and file.parent in homes]
+    images = {file: file.relative_to(root).parts[:-1] for file in found}
     labelled = _label(_unwrapped(images))
     for file, (label, split) in labelled.items():
         listing.add_file(file, file.relative_to(root).as_posix(), label, split)

@@ -43,9 +43,8 @@ def read_labels(tables: list[Path], files: list[Path], data: Data) -> Listing:
             if first != label:
                 raise BadInput(f"{where}: is {label!r} the class {first!r} of {first_seen}? Spell each class one way.")
             group = None if columns.group is None else cells[columns.group]
-            listing.add_file(
-                file, os.path.relpath(file, root), label, split or (own_split if tables[1:] else None), group
-            )
+            split = split or (own_split if len(tables) > 1 else None)
+            listing.add_file(file, os.path.relpath(file, root), label, split, group)
             named.add(file)
     _split_by_folders(listing.items)
     if unnamed := [file for file in files if is_image(file) and file.is_relative_to(root) and file not in named]:

@@ -52,11 +52,8 @@ def stamp(path: Path) -> str:
 
 def tidy(text: str) -> str:
     """One spelling for a name: macOS stores accents apart from their letters, and old disks hold any bytes."""
-    return (
-        unicodedata.normalize("NFC", text.encode(errors="surrogateescape").decode(errors="backslashreplace"))
-        .strip("\0")
-        .strip()
-    )
+    decoded = text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return unicodedata.normalize("NFC", decoded).strip("\0").strip()
 
 
 def words(name: str) -> list[str]:

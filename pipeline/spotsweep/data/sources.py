@@ -41,9 +41,8 @@ def _read_path(path: Path, data: Data, classes: list[str]) -> Listing:
         if listing.items or listing.unreadable:
             return listing
     if found := [file for file in files if arrays.IDX_IMAGES.search(file.name)]:
-        return arrays.read_idx(
-            [file for file in found if file.with_suffix("") not in found or not file.suffix], classes
-        )
+        once_each = [file for file in found if file.with_suffix("") not in found or not file.suffix]  # Not its .gz too.
+        return arrays.read_idx(once_each, classes)
     if found := [file for file in files if file.suffix == ".parquet"]:
         from spotsweep.data.parquet import read_parquet
 
@@ -71,17 +70,13 @@ def _read_images(root: Path, files: list[Path], data: Data) -> Listing:
     )
     if not chosen:
         listing = read_folders(root, files)
-        return (
-            listing
-            if not above or len({item.label for item in listing.items}) > 1
-            else read_labels(above[:1], files, data)
-        )
+        has_classes = len({item.label for item in listing.items}) > 1
+        return listing if has_classes or not above else read_labels(above[:1], files, data)
     if len(chosen) > 1 and len({None, *map(split_of_table, chosen)}) <= len(chosen):
         raise BadInput(f"data.source: {chosen[0].name} and {chosen[1].name} could each hold the labels. Name one.")
     listing = read_labels(chosen, files, data)
-    listing.notes.append(
-        f"The labels come from {' and '.join(tidy(str(table.relative_to(root))) for table in chosen)}."
-    )
+    names = " and ".join(tidy(str(table.relative_to(root))) for table in chosen)
+    listing.notes.append(f"The labels come from {names}.")
     return listing
 
 

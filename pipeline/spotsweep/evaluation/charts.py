@@ -16,7 +16,8 @@ from sklearn.metrics import precision_recall_curve, roc_curve
 
 from spotsweep.evaluation import metrics
 from spotsweep.evaluation.evaluate import Evaluation
-from spotsweep.records import Trial, brief
+from spotsweep.records import Trial
+from spotsweep.wording import brief
 
 WINNER, OTHER, FAINT = "#c2410c", "#2563eb", "#94a3b8"
 STYLE: Any = {
@@ -64,9 +65,8 @@ def effect(axes: Axes, key: str, trials: list[Trial], metric: str, is_uniform: b
             axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}")
             axes.xaxis.set_minor_formatter(NullFormatter())
     else:
-        levels = sorted(
-            {repr(value): value for value in values}.values(), key=lambda v: (type(v) in (int, float) and v, str(v))
-        )
+        distinct = {repr(value): value for value in values}.values()
+        levels = sorted(distinct, key=lambda value: (type(value) in (int, float) and value, str(value)))
         columns = np.array([levels.index(value) for value in values])
         places = columns + np.random.default_rng(0).uniform(-0.15, 0.15, len(values))
         medians = [np.median(scores[columns == column]) for column in range(len(levels))]
@@ -106,10 +106,8 @@ def losses(axes: Axes, trial: Trial) -> None:
 def confusion(axes: Axes, evaluation: Evaluation) -> None:
     classes = evaluation.data.classes
     cells = min(len(classes), 500)  # Beyond that, neighbouring classes share a cell.
-    matrix = np.zeros((cells, cells), int)
-    np.add.at(
-        matrix, (evaluation.labels["test"] * cells // len(classes), evaluation.decisions * cells // len(classes)), 1
-    )
+    truths, answers = (each * cells // len(classes) for each in (evaluation.labels["test"], evaluation.decisions))
+    matrix = np.bincount(truths * cells + answers, minlength=cells**2).reshape(cells, cells)
     shares = matrix / matrix.sum(1, keepdims=True).clip(min=1)
     extent = (-0.5, len(classes) - 0.5, len(classes) - 0.5, -0.5)
     axes.imshow(np.sqrt(shares), "Blues", vmin=0, vmax=1, interpolation="none", extent=extent)
@@ -119,10 +117,8 @@ def confusion(axes: Axes, evaluation: Evaluation) -> None:
         axes.set_xticks(range(cells), map(_text, classes), rotation=45, ha="right", fontsize=7)
         axes.set_yticks(range(cells), map(_text, classes), fontsize=7)
         for truth, answer in zip(*np.nonzero(matrix), strict=True):
-            colour = "white" if shares[truth, answer] > 0.4 else "black"
-            axes.text(
-                answer, truth, matrix[truth, answer], ha="center", va="center", color=colour, size=min(10, 65 / cells)
-            )
+            colour, size = "white" if shares[truth, answer] > 0.4 else "black", min(10, 65 / cells)
+            axes.text(answer, truth, matrix[truth, answer], ha="center", va="center", color=colour, size=size)
 
 
 @chart
@@ -147,13 +143,10 @@ def working_points(axes: Axes, evaluation: Evaluation, kind: str) -> None:
 @chart
 def reliability(axes: Axes, evaluation: Evaluation) -> None:
     axes.plot([0, 1], [0, 1], ":", color="black", lw=0.8)
-    for name, probabilities, colour in (
-        ("before", evaluation.uncalibrated, FAINT),
-        ("after", evaluation.probabilities, OTHER),
-    ):
-        confidence, accuracy, share = metrics.reliability(
-            evaluation.labels["test"], probabilities, evaluation.objective.positive
-        )
+    labels, positive = evaluation.labels["test"], evaluation.objective.positive
+    stages = [("before", evaluation.uncalibrated, FAINT), ("after", evaluation.probabilities, OTHER)]
+    for name, probabilities, colour in stages:
+        confidence, accuracy, share = metrics.reliability(labels, probabilities, positive)
         axes.plot(confidence, accuracy, color=colour, lw=1, label=f"{name} calibration")
         axes.scatter(confidence, accuracy, 6 + 150 * share, colour)
     axes.set(xlabel="probability given", ylabel="share that was true")

@@ -58,9 +58,8 @@ class Classifier:
             logits = combine([member.run(None, batch)[0] for member in self._members])
             decisions = (logits + np.asarray(settings["bias"])).argmax(1)
             probabilities = calibrated(logits, settings["offset"], settings["temperature"]).tolist()
-            rows += [
-                [self.classes[best], each[best], *each] for best, each in zip(decisions, probabilities, strict=True)
-            ]
+            for best, each in zip(decisions, probabilities, strict=True):
+                rows.append([self.classes[best], each[best], *each])
         return rows
 
     def predict(self, images: Sequence[bytes | np.ndarray]) -> list[list[Any]]:

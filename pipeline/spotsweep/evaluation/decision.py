@@ -73,9 +73,8 @@ class Judge:
 def _guarantee(objective: Objective) -> tuple[int, float, int]:
     """The class whose error rate a working point bounds, the bound, and the fewest images that can show it."""
     positive = objective.positive or 0
-    guarded, error = (
-        (positive, 1 - objective.min_recall) if objective.min_recall else (1 - positive, objective.max_fpr or 0)
-    )
+    guarded = positive if objective.min_recall else 1 - positive
+    error = 1 - objective.min_recall if objective.min_recall else objective.max_fpr or 0
     return guarded, error, math.ceil(math.log(RISK) / math.log(1 - error))
 
 

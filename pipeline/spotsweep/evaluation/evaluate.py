@@ -54,9 +54,7 @@ class Evaluation:
         for split in SPLITS:
             rows = range(len(manifest.labels))[self.data.rows(split)][: len(self.logits[split])]
             self.labels[split] = np.array([numbers[manifest.labels[row]] for row in rows])
-            self.groups[split] = np.array(
-                [f"g{manifest.groups[row]}" if manifest.groups[row] else str(row) for row in rows]
-            )
+            self.groups[split] = np.array([f"g{group}" if (group := manifest.groups[n]) else str(n) for n in rows])
 
         self.rule = self._judge(self.winner.final.trial, self.objective).rule(self.logits["val"])
         self.temperature, _ = fit_calibration(self.logits["val"] + self.rule.offset, self.labels["val"])

@@ -100,11 +100,8 @@ def reliability(
     bins = np.searchsorted(np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1], confidence)
     sizes = np.bincount(bins)
     used = sizes > 0
-    return (
-        np.bincount(bins, confidence)[used] / sizes[used],
-        np.bincount(bins, right)[used] / sizes[used],
-        sizes[used] / len(bins),
-    )
+    confidences, hits = (np.bincount(bins, values)[used] / sizes[used] for values in (confidence, right))
+    return confidences, hits, sizes[used] / len(bins)
 
 
 def ece(labels: np.ndarray, probabilities: np.ndarray, positive: int | None) -> float:

@@ -15,21 +15,17 @@ from spotsweep.evaluation.spreadsheet import write_rows
 from spotsweep.records import Trial
 from spotsweep.search.claims import Claims
 from spotsweep.spec.load import dump
-from spotsweep.spec.recipe import travelling_reference
-from spotsweep.spec.section import is_file_reference
-from spotsweep.store import Store, read
+from spotsweep.spec.references import relocated
+from spotsweep.store import Store, put_many, read
 from spotsweep.sweep import Sweep
 
 TRIAL_FIELDS = ("number", "state", "params", "epochs", "score", "weights_sha256", "error")
 
+Outputs = tuple[dict[str, Any], dict[str, bytes]]  # result.json, and the other files by name.
 
-def save_outputs(
-    sweep: Sweep, cloud: dict[str, Any] | None, copy: Store, stopped: str = "budget"
-) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """Write them to the sweep folder and to the user's copy of it. Returns the result, and the other files by name.
 
-    `stopped` is the status if work is left.
-    """
+def save_outputs(sweep: Sweep, cloud: dict[str, Any] | None, copy: Store, stopped: str = "budget") -> Outputs:
+    """Write them to the sweep folder and to the user's copy of it. `stopped` is the status if work is left."""
     result, files = _conclude(sweep, cloud, "cancelled" if sweep.store.get("cancel") else stopped)
     save_result(sweep, copy, result, files)
     sweep.save_summary()
@@ -38,11 +34,10 @@ def save_outputs(
 
 def save_result(sweep: Sweep, copy: Store, result: dict[str, Any], files: dict[str, bytes]) -> None:
     for store in {each.url: each for each in (sweep.store, copy)}.values():
-        for name, contents in (files | {"result.json": json.dumps(result, indent=1).encode()}).items():
-            store.put(name, contents)
+        put_many(store, files | {"result.json": json.dumps(result, indent=1).encode()})
 
 
-def _conclude(sweep: Sweep, cloud: dict[str, Any] | None, stopped: str) -> tuple[dict[str, Any], dict[str, bytes]]:
+def _conclude(sweep: Sweep, cloud: dict[str, Any] | None, stopped: str) -> Outputs:
     trials = sweep.trials()
     finals = [(final, sweep.outcome(final)) for final in sweep.finals(trials)]
     ended = [(final, outcome) for final, outcome in finals if outcome]
@@ -92,11 +87,8 @@ def best_yaml(sweep: Sweep, winner: Trial) -> str:
     tree["evaluate"] |= sweep.header.objective.model_dump(include={"max_fpr", "min_recall"})  # They chose its epoch.
     tree["data"]["balance"] = recipe.pop("balance")
     tree["data"]["image_size"] = list(sweep.header.data.size)
-    for section in ("model", "optimizer"):
-        if is_file_reference(name := recipe[section]["name"]):
-            recipe[section]["name"] = travelling_reference(name)
     search = {"metric": config.search.metric, "threads": winner.threads}
-    return dump({"name": f"{config.name[:75]}-best", **tree, **recipe, "search": search})
+    return dump({"name": f"{config.name[:75]}-best", **tree, **relocated(recipe), "search": search})
 
 
 def _model(evaluation: Evaluation) -> dict[str, bytes]:

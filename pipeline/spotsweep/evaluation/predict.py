@@ -42,9 +42,8 @@ def write_predictions(classifier: Classifier, files: Sequence[Path], target: IO[
     write_rows(target, [["path", *classifier.columns]])
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         for start in range(0, len(files), size):
-            decoded = list(
-                zip(files[start : start + size], threads.map(decode, files[start : start + size]), strict=True)
-            )
+            some = files[start : start + size]
+            decoded = list(zip(some, threads.map(decode, some), strict=True))
             unreadable += [(file, each) for file, each in decoded if isinstance(each, str)]
             readable = [(file, each) for file, each in decoded if not isinstance(each, str)]
             rows = classifier.rows([pixels for _, pixels in readable])

@@ -16,8 +16,9 @@ from spotsweep.evaluation import charts, metrics
 from spotsweep.evaluation.decision import too_few_images
 from spotsweep.evaluation.evaluate import Evaluation
 from spotsweep.evaluation.verdict import verdict
-from spotsweep.records import Trial, brief, describe, duration
+from spotsweep.records import Trial
 from spotsweep.spec.space import Range, axes
+from spotsweep.wording import brief, describe, duration
 
 MISTAKES = 16
 MIN_TRIALS_FOR_IMPORTANCE = 6
@@ -26,28 +27,17 @@ MIN_TRIALS_FOR_IMPORTANCE = 6
 def render_report(evaluation: Evaluation, result: dict[str, Any], best_yaml: str) -> str:
     sweep, winner, trials = evaluation.sweep, evaluation.winner.final.trial, evaluation.trials
     scored = sweep.ranked(trials, "complete") + sweep.ranked(trials, "pruned")
-    varied = [
-        key
-        for key in dict.fromkeys(k for t in scored for k in t.params)
-        if len({repr(t.params.get(key)) for t in scored}) > 1
-    ]
+    keys = dict.fromkeys(key for trial in scored for key in trial.params)
+    varied = [key for key in keys if len({repr(trial.params.get(key)) for trial in scored}) > 1]
     fit_metric = "balanced_accuracy" if evaluation.data.is_imbalanced else "accuracy"
     fit = {split: evaluation.score(split, fit_metric) for split in ("train", "val")}
     val_counts = np.array([count for count in evaluation.data.counts["val"] if count])
     # A mean over classes is as noisy as a plain accuracy on this many images.
     val_images = len(val_counts) ** 2 / (1 / val_counts).sum() if evaluation.data.is_imbalanced else val_counts.sum()
 
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    environment.filters |= {
-        "brief": brief,
-        "describe": describe,
-        "svg": _svg,
-        "png": _png,
-        "share": _share,
-        "duration": duration,
-    }
+    loader = jinja2.PackageLoader(__package__, ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters.update(brief=brief, describe=describe, duration=duration, svg=_svg, png=_png, share=_share)
     return environment.get_template("report.html.j2").render(
         e=evaluation,
         charts=charts,

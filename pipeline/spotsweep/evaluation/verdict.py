@@ -24,16 +24,14 @@ def verdict(train: float, val: float, val_images: int, recipe: Recipe) -> Verdic
             "augment: {shift: {uniform: [0, 0.15]}, erase: {uniform: [0, 0.5]}}",
             "regularize: {dropout: {uniform: [0, 0.5]}, l2: {log: [1e-6, 1e-3]}}",
         ]
-        return Verdict(
-            "overtrained", "It does clearly better on images that it has seen. More images help most.", remedies
-        )
+        meaning = "It does clearly better on images that it has seen. More images help most."
+        return Verdict("overtrained", meaning, remedies)
     if train < POOR:
         model, remedies = recipe.model, [f"train: {{epochs: {2 * recipe.train.epochs}}}"]
         if model.name in SHAPES:
             remedies.append(f"model: {{name: {model.name}, width: {2 * (model.width or SHAPES[model.name][1])}}}")
         if model.freeze != "none":
             remedies.append(f"model: {{name: {model.name}, freeze: none}}")
-        return Verdict(
-            "undertrained", "It gets many of its own training images wrong, or their labels are noisy.", remedies
-        )
+        meaning = "It gets many of its own training images wrong, or their labels are noisy."
+        return Verdict("undertrained", meaning, remedies)
     return Verdict("well fitted", "It scores well on its training images, and about as well on validation.", [])

@@ -19,7 +19,6 @@ from spotsweep.training import augment
 from spotsweep.training.checkpoint import as_safetensors
 from spotsweep.training.curvature import curvature
 from spotsweep.training.export import to_onnx
-from spotsweep.training.images import Images, to_float
 from spotsweep.training.network import Network
 from spotsweep.training.run import predict
 
@@ -91,27 +90,20 @@ class FinalTask:
         worst = np.argsort(-lead)[: min(MISTAKES, max(1, np.count_nonzero(lead)))]
         count = min(AUGMENTED, len(train))
         drawn = augment.draw(network.recipe.augment, count, self._bench.shape.size, seed=0)
-        augmented = augment.apply(
-            _images(train, np.arange(count)).cpu(), {k: torch.from_numpy(v) for k, v in drawn.items()}
-        )
+        draws = {kind: torch.from_numpy(values) for kind, values in drawn.items()}
         return outputs | {
             "mistake_rows": torch.from_numpy(worst),
-            "mistakes": _thumbnails(_images(test, worst).cpu()),
-            "augmented": _thumbnails(augmented),
+            "mistakes": _thumbnails(test.take(worst).cpu()),
+            "augmented": _thumbnails(augment.apply(train.take(np.arange(count)).cpu(), draws)),
         }
 
     def _curvature(self, network: Network) -> dict[str, float | None]:
         train = self._bench.train
         rows = np.arange(min(len(train), max(8, network.shape.chunk // 4)))
         with sdpa_kernel(SDPBackend.MATH):  # The fast attention kernels have no second derivative.
-            logits = network.eval()(_images(train, rows))
+            logits = network.eval()(train.take(rows))
             loss = F.cross_entropy(logits, torch.from_numpy(train.labels[rows]).to(train.device))
             return curvature(loss, [p for p in network.parameters() if p.requires_grad]) | {"images": len(rows)}
-
-
-def _images(split: Images, rows: np.ndarray) -> Tensor:
-    (pixels,) = split.batches(rows, [slice(None)])
-    return to_float(pixels)
 
 
 def _thumbnails(images: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from spotsweep.data.dataset import Dataset
-from spotsweep.errors import explain
+from spotsweep.errors import DISK_FULL, explain
 from spotsweep.evaluation.decision import Judge
 from spotsweep.search.checkpoints import Checkpoints
 from spotsweep.spec.recipe import Recipe
@@ -37,11 +37,10 @@ def blaming_the_recipe() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
-        raise OutOfMemory(
-            "out of GPU memory. Lower train.batch_size or data.image_size, or use a larger GPU."
-        ) from None
+        advice = "Lower train.batch_size or data.image_size, or use a larger GPU."
+        raise OutOfMemory(f"out of GPU memory. {advice}") from None
     except (Exception, SystemExit) as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
+        if isinstance(error, OSError) and error.errno in (*DISK_FULL, errno.EIO):
             raise
         traceback.print_exc()
         raise Failed(explain(error)) from None
@@ -58,9 +57,8 @@ class Fitter:
     disk: Store
 
     def judge(self, recipe: Recipe) -> Judge:
-        return Judge(
-            self.sweep.header.objective, self.sweep.header.data.counts["train"], recipe.balance, self.bench.val.labels
-        )
+        header = self.sweep.header
+        return Judge(header.objective, header.data.counts["train"], recipe.balance, self.bench.val.labels)
 
     def checkpoints(self, name: str) -> Checkpoints:
         return Checkpoints(name, self.disk, self.sweep.store)

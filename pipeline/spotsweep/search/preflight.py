@@ -1,16 +1,15 @@
 """What a sweep needs from outside, and whether its models can do what it asks, settled before anything trains."""
 
-import tempfile
 from modulefinder import ModuleFinder
 from pathlib import Path
 
 from spotsweep.data.dataset import Summary
 from spotsweep.errors import BadInput, SweepError, explain, suggest
 from spotsweep.home import home
-from spotsweep.spec.recipe import SHAPES, Recipe, travelling_name
-from spotsweep.spec.section import is_file_reference
+from spotsweep.spec.recipe import SHAPES, Recipe
+from spotsweep.spec.references import is_file_reference, travelling_name
 from spotsweep.spec.spec import Spec
-from spotsweep.store import FolderStore, read
+from spotsweep.store import FolderStore, on_disk, read
 
 MODELS_BUILT = 12
 
@@ -57,13 +56,11 @@ def try_models(spec: Spec, data: Summary, files: dict[str, bytes]) -> str | None
         return None  # Spares importing torch.
     from spotsweep.training.trying import try_recipe
 
-    with tempfile.TemporaryDirectory() as folder:
-        for name, contents in files.items():
-            FolderStore(folder).put(name, contents)
-        errors, exported = [], set()
+    errors, exported = [], set()
+    with on_disk(files) as folder:
         for recipe in list(doubtful.values())[:MODELS_BUILT]:
             try:
-                try_recipe(recipe, data.shape, Path(folder), export=recipe.model.name not in exported)
+                try_recipe(recipe, data.shape, folder, export=recipe.model.name not in exported)
                 exported.add(recipe.model.name)
             except SweepError:
                 raise
@@ -82,12 +79,5 @@ def _what_matters(recipe: Recipe) -> str:
     regularize, optimizer = recipe.regularize, recipe.optimizer
     layers = [list(penalty) for penalty in (regularize.l1, regularize.l2) if isinstance(penalty, dict)]
     own_optimizer = is_file_reference(optimizer.name) and optimizer.name
-    return repr(
-        (
-            recipe.model,
-            layers,
-            optimizer.full_matrix,
-            own_optimizer,
-            bool(regularize.dropout or regularize.hidden_noise),
-        )
-    )
+    disturbs_layers = bool(regularize.dropout or regularize.hidden_noise)
+    return repr((recipe.model, layers, optimizer.full_matrix, own_optimizer, disturbs_layers))

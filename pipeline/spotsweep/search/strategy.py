@@ -13,6 +13,7 @@ from spotsweep.records import Trial
 from spotsweep.spec import space
 from spotsweep.spec.recipe import Recipe
 from spotsweep.spec.spec import Spec
+from spotsweep.spec.validate import validate
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
@@ -111,7 +112,7 @@ class Strategy:
         attributes = {
             "number": number,
             "params": spec.params(point),
-            "recipe": spec.recipe(point).model_dump(mode="json", exclude_defaults=True),
+            "recipe": validate(point).recipe.model_dump(mode="json", exclude_defaults=True),
         }
         return optuna.trial.create_trial(
             state=TrialState.RUNNING, params=asked.params, distributions=asked.distributions, user_attrs=attributes

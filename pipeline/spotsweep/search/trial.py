@@ -7,11 +7,12 @@ from statistics import fmean
 import torch
 
 from spotsweep.hashing import stable_seed
-from spotsweep.records import Epoch, State, Trial, describe
+from spotsweep.records import Epoch, State, Trial
 from spotsweep.search.fitting import Fitter
 from spotsweep.search.strategy import Strategy
 from spotsweep.training.checkpoint import as_safetensors, weights_sha256
 from spotsweep.training.run import Run
+from spotsweep.wording import describe
 
 
 class TrialTask:
@@ -37,7 +38,7 @@ class TrialTask:
             self._note(run)
             if run.progress.diverged:
                 return self._end("diverged", "the loss is not finite. Lower optimizer.lr.", name)
-            trial.kept.append(run.progress.curve.index(run.best))
+            trial.kept.append(run.best)
             if repeat == 0:
                 trial.weights_sha256 = weights_sha256(run.kept)
             if repeat == 0 and run.done:
@@ -68,7 +69,7 @@ class TrialTask:
         curve = [Epoch(**epoch, val_score=sign * epoch["merit"]) for epoch in run.progress.curve]
         trial.curves = [*trial.curves[: len(trial.kept)], curve]
         if curve:
-            indices = [*trial.kept, run.progress.curve.index(run.best)]
+            indices = [*trial.kept, run.best]
             best = [epochs[index] for epochs, index in zip(trial.curves, indices, strict=True)]
             trial.score, trial.val_loss = fmean(e.val_score for e in best), fmean(e.val_loss for e in best)
 

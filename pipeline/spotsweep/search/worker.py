@@ -1,15 +1,15 @@
 """The one worker loop: claim a task, work on it from its checkpoint, store what came of it, and tell the study."""
 
-import fcntl
 import gc
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
 
 from spotsweep.data.dataset import Dataset
+from spotsweep.locks import holding
 from spotsweep.records import Final
 from spotsweep.search.claims import MAX_CRASHES, Claims, Standing, machine_of
 from spotsweep.search.final import FinalTask
@@ -72,27 +72,24 @@ class Worker:
         try:
             if len(standing.crashed) >= MAX_CRASHES:
                 raise Failed(f"its worker crashed {MAX_CRASHES} times: {self._claims.how_ended(standing.crashed[-1])}")
-            with suppress(OutOfMemory), _using(self._device_lock, fcntl.LOCK_SH):
+            with suppress(OutOfMemory), _using(self._device_lock, shared=True):
                 return task.work(should_stop)
             print(f"{name} ran out of GPU memory; trying again with the GPU to itself.", flush=True)
-            with _using(self._device_lock, fcntl.LOCK_EX):
+            with _using(self._device_lock, shared=False):
                 return task.work(should_stop)
         except Failed as error:
             return task.fail(str(error))
 
 
 @contextmanager
-def _using(device_lock: Path, mode: int) -> Iterator[None]:
+def _using(device_lock: Path, *, shared: bool) -> Iterator[None]:
     """Share a device, or have it alone. Whoever waits to have it alone holds the queue, so that its turn comes."""
-    with device_lock.open("w") as lock:
-        with device_lock.with_suffix(".queue").open("w") as queue:
-            _free_gpu_memory()
-            fcntl.flock(queue, fcntl.LOCK_EX)
-            fcntl.flock(lock, mode)
-        try:
-            yield
-        finally:
-            _free_gpu_memory()
+    _free_gpu_memory()
+    with ExitStack() as stack:
+        with holding(device_lock.with_suffix(".queue")):
+            stack.enter_context(holding(device_lock, shared=shared))
+        stack.callback(_free_gpu_memory)
+        yield
 
 
 def _free_gpu_memory() -> None:

@@ -10,6 +10,7 @@ from spotsweep.passwords import without_password
 from spotsweep.spec.recipe import Augment, Balance, Model, Optimizer, Recipe, Regularize, Train
 from spotsweep.spec.section import Count, Positive, Section, refuse, setting
 
+SWEEPABLE = ("model", "optimizer", "augment", "regularize", "train", "data.balance")
 MAX_TRIALS = 5_000
 STACK_NAME = r"^[a-zA-Z][a-zA-Z0-9-]{0,39}$"
 

@@ -1,13 +1,12 @@
 """The settings that can be swept: everything that decides how one network is trained."""
 
-from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from spotsweep.errors import suggest
-from spotsweep.hashing import digest
-from spotsweep.spec.section import Count, Fraction, NonNegative, Positive, Section, is_file_reference, refuse, setting
+from spotsweep.spec.references import is_file_reference
+from spotsweep.spec.section import Count, Fraction, NonNegative, Positive, Section, refuse, setting
 
 Balance = Literal["none", "oversample", "weights"]
 
@@ -23,19 +22,6 @@ LEARNING_RATES = {
     "adamw": 2e-3,
     "muon": 0.02,
 }
-
-
-def travelling_name(name: str) -> str:
-    """Where, under a sweep's `files/`, a timm model's weights or the file of a `my_file.py:function` are kept."""
-    if name.startswith("timm/"):
-        return f"{name}.safetensors"
-    path = name.rpartition(":")[0]
-    return f"{digest(path)}/{PurePath(path).name}"
-
-
-def travelling_reference(reference: str) -> str:
-    """A `my_file.py:function` as it reads from a file that lies beside `files/`."""
-    return f"files/{travelling_name(reference)}:{reference.rpartition(':')[2]}"
 
 
 class Model(Section):

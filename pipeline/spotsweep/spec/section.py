@@ -24,12 +24,6 @@ def refuse(key: str, problem: str) -> NoReturn:
     raise PydanticCustomError("refused", "{problem}", {"key": key, "problem": problem})
 
 
-def is_file_reference(name: str) -> bool:
-    """Whether a name has the form `my_file.py:function`."""
-    path, _, function = name.rpartition(":")
-    return path.endswith(".py") and function.isidentifier()
-
-
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 

@@ -163,5 +163,5 @@ def flatten(tree: Any, path: str = "") -> dict[str, Any]:
     return {name: leaf for key, value in tree.items() for name, leaf in flatten(value, join(path, key)).items()}
 
 
-def is_under(key: str, parent: str) -> bool:
-    return key == parent or key.startswith(parent + ".")
+def is_under(key: str, *parents: str) -> bool:
+    return any(key == parent or key.startswith(f"{parent}.") for parent in parents)

@@ -7,15 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from pydantic import ValidationError
-
 from spotsweep.errors import BadInput, suggest
 from spotsweep.hashing import stable_seed
 from spotsweep.spec import space
-from spotsweep.spec.config import MAX_TRIALS, Config
-from spotsweep.spec.recipe import Recipe
+from spotsweep.spec.config import MAX_TRIALS, SWEEPABLE
+from spotsweep.spec.validate import validate
 
-SWEEPABLE = ("model", "optimizer", "augment", "regularize", "train", "data.balance")
 # The data is compared by its contents instead of its address.
 CHANGEABLE = (
     *("name", "cloud", "evaluate", "mlflow", "schedule", "notify", "data.source", "train.device"),
@@ -42,10 +39,10 @@ class Spec:
         self.space: Tree = space.parse(self._written)
         self.swept = list(dict.fromkeys(key for key, _ in space.axes(self.space)))
         for key in self.swept:
-            if key == "train.device" or not any(space.is_under(key, parent) for parent in SWEEPABLE):
+            if key == "train.device" or not space.is_under(key, *SWEEPABLE):
                 raise BadInput(f"{key}: cannot be swept. Give it one value.")
         # The settings that cannot be swept are the same at every point; read them here.
-        self.config, *others = (_validate(point) for point in self._corners())
+        self.config, *others = (validate(point) for point in self._corners())
         self.corners = [config.recipe for config in (self.config, *others)]
         self.groups = self._groups()
         self.plan = self._plan()
@@ -66,10 +63,7 @@ class Spec:
     def identity(self) -> dict[str, Any]:
         """The settings, by dotted key, that make a sweep another sweep when they change."""
         flat = space.flatten(self.tree)
-        return {key: flat[key] for key in flat if not any(space.is_under(key, parent) for parent in CHANGEABLE)}
-
-    def recipe(self, point: Tree) -> Recipe:
-        return _validate(point).recipe
+        return {key: flat[key] for key in flat if not space.is_under(key, *CHANGEABLE)}
 
     def params(self, point: Tree) -> dict[str, Any]:
         """The values that a point gives to the swept keys."""
@@ -127,30 +121,3 @@ class Spec:
 
 def _is_continuous(axis: space.Choice | space.Range) -> bool:
     return isinstance(axis, space.Range) and axis.kind != "int"
-
-
-def _validate(point: Tree) -> Config:
-    try:
-        return Config.model_validate({"data": {}, **point})
-    except ValidationError as invalid:
-        raise BadInput(_explain(invalid.errors()[0])) from None
-
-
-def _explain(error: Any) -> str:
-    if error["type"] == "refused":
-        return f"{'.'.join([*error['loc'], error['ctx']['key']])}: {error['msg']}"
-    key, given = ".".join(map(str, error["loc"][:2])), error["input"]
-    if error["type"] == "missing":
-        return f"{key}: is required. Name a folder of images, or digits."
-    if error["type"] == "model_type":
-        return f"{key}: is a section, not {given!r}. Indent its keys under it, each as `key: value`."
-    problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable")[0]
-    if error["type"] == "int_from_float":
-        return f"{key}: should be a whole number. Sweep it with choice or int."
-    if isinstance(given, dict) and given:
-        return f"{key}: {next(iter(given))} is no way to sweep. {suggest(next(iter(given)), space.KINDS)}"
-    if isinstance(given, list) and any(space.is_under(key, parent) for parent in SWEEPABLE):
-        return f"{key}: is a list. To sweep it, write {{choice: {given}}}."
-    if isinstance(given, str) and error["type"].endswith("_parsing") and any(map(str.isdigit, given)):
-        return f"{key}: {problem}, not {given!r}. Write it with a decimal point and no unit or separator."
-    return f"{key}: {problem}, not {given!r}."

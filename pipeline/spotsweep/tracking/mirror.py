@@ -11,10 +11,11 @@ from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag, V
 from mlflow.exceptions import MlflowException
 
 from spotsweep.errors import SweepError
-from spotsweep.records import Trial, describe
+from spotsweep.records import Trial
 from spotsweep.spec.space import flatten
 from spotsweep.sweep import Sweep
 from spotsweep.tracking.server import artifact_location
+from spotsweep.wording import describe
 
 STATUS = {
     "complete": "FINISHED",

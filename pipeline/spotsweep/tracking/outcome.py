@@ -9,13 +9,13 @@ from mlflow.entities import Metric
 
 from spotsweep.hashing import digest
 from spotsweep.passwords import without_password
-from spotsweep.records import describe
 from spotsweep.spec.load import dump
 from spotsweep.store import FolderStore
 from spotsweep.sweep import Sweep
 from spotsweep.tracking.mirror import Mirror
 from spotsweep.tracking.model import register_model
 from spotsweep.tracking.server import TRAINING_VIEW, ui_url
+from spotsweep.wording import describe
 
 
 def publish(mirror: Mirror, sweep: Sweep, result: dict[str, Any], files: dict[str, bytes]) -> dict[str, str | None]:

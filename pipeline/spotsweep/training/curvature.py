@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import grad
 
 MAX_ITERATIONS = 20
 TOLERANCE = 0.01
@@ -13,9 +14,7 @@ def curvature(loss: Tensor, parameters: Sequence[Tensor]) -> dict[str, float | N
     """The gradient's norm, the Hessian's top eigenvalue, and the best step g'g / g'Hg, which is None if unbounded."""
 
     def flat(output: Tensor, create_graph: bool = False) -> Tensor:
-        parts = torch.autograd.grad(
-            output, parameters, retain_graph=True, materialize_grads=True, create_graph=create_graph
-        )
+        parts = grad(output, parameters, retain_graph=True, materialize_grads=True, create_graph=create_graph)
         return torch.cat([part.flatten() for part in parts])
 
     gradient = flat(loss, create_graph=True)

@@ -1,6 +1,5 @@
 """A frozen backbone's features, computed once for all the trials and workers on a machine."""
 
-import fcntl
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,9 +10,10 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from spotsweep.hashing import digest
+from spotsweep.locks import holding
 from spotsweep.spec.recipe import Augment
 from spotsweep.store import FolderStore
-from spotsweep.training.images import Images, cut, to_float
+from spotsweep.training.images import Images, cut
 from spotsweep.training.network import Network
 
 MAX_VALUES = 2**28  # A gibibyte.
@@ -40,10 +40,9 @@ class Features:
         chunks = cut(len(images), network.shape.chunk)
         jobs = {folder / f"{view}-{chunk.start}": (view, chunk) for view in views for chunk in chunks}
         # First the chunks that no other worker is busy with, then the rest.
-        for mode in (fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_EX):
+        for wait in (False, True):
             for path, (view, chunk) in jobs.items():
-                with path.with_suffix(".lock").open("w") as lock, suppress(BlockingIOError):
-                    fcntl.flock(lock, mode)
+                with suppress(BlockingIOError), holding(path.with_suffix(".lock"), wait=wait):
                     if not path.exists():
                         FolderStore(folder).put(path.name, save({"": _extract(network, images, view, chunk)}))
         self._count, self._table = len(images), torch.cat([load_file(path)[""] for path in jobs]).to(images.device)
@@ -58,6 +57,5 @@ class Features:
 def _extract(network: Network, images: Images, view: tuple[int, ...], chunk: slice) -> Tensor:
     seen: list[Tensor] = []
     with network.classifier().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        (pixels,) = images.batches(np.arange(chunk.start, chunk.stop), [slice(None)])
-        network.eval()(to_float(pixels).flip(view))
+        network.eval()(images.take(np.arange(chunk.start, chunk.stop)).flip(view))
     return seen[0].cpu().contiguous()

@@ -28,6 +28,11 @@ class Images:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def take(self, rows: np.ndarray) -> Tensor:
+        """As a network takes them."""
+        (pixels,) = self.batches(rows, [slice(None)])
+        return to_float(pixels)
+
     def batches(self, rows: np.ndarray, cuts: Sequence[slice]) -> Iterator[Tensor]:
         """For each cut of `rows`, its images as (image, height, width, channel)."""
         indices = torch.from_numpy(rows).to(self._pixels.device)
@@ -37,9 +42,8 @@ class Images:
         with ThreadPoolExecutor(PREFETCHED) as threads:
             ahead: deque[Future[Tensor]] = deque()
             for index in range(len(cuts)):
-                ahead.extend(
-                    threads.submit(self._read, indices[cut]) for cut in cuts[index + len(ahead) : index + PREFETCHED]
-                )
+                for cut in cuts[index + len(ahead) : index + PREFETCHED]:
+                    ahead.append(threads.submit(self._read, indices[cut]))
                 yield ahead.popleft().result().to(self.device, non_blocking=self.device.type == "cuda")
 
     def _read(self, indices: Tensor) -> Tensor:

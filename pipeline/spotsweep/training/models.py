@@ -83,9 +83,8 @@ def _resnet9(shape: Shape, depth: int, width: int, activation: Activation) -> La
 class Residual(nn.Module):
     def __init__(self, channels: int, activation: Activation) -> None:
         super().__init__()
-        self.branch = nn.Sequential(
-            *(layer for _ in range(2) for layer in _convolution(channels, channels, activation))
-        )
+        first, second = (_convolution(channels, channels, activation) for _ in range(2))
+        self.branch = nn.Sequential(*first, *second)
 
     def forward(self, features: Tensor) -> Tensor:
         return features + self.branch(features)

@@ -1,6 +1,5 @@
 """Any model, with the normalisation and the noise that surround it."""
 
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from spotsweep.errors import BadInput
 from spotsweep.spec.recipe import SHAPES, Recipe
 from spotsweep.spec.shape import Shape
+from spotsweep.training.kernels import fastest_layout, strided_widths
 from spotsweep.training.models import built_in
 from spotsweep.training.outside import timm_model, user_function
 
@@ -22,6 +22,7 @@ class Network(nn.Module):
 
     scale: Tensor
     offset: Tensor
+    layout = torch.contiguous_format
 
     def __init__(self, recipe: Recipe, shape: Shape, files: Path) -> None:
         super().__init__()
@@ -43,9 +44,8 @@ class Network(nn.Module):
                 layer.register_forward_pre_hook(self._disturb_hidden)
 
     def forward(self, images: Tensor) -> Tensor:
-        inputs = torch.addcmul(self.offset, images, self.scale).contiguous(memory_format=self.layout)
         regularize = self.recipe.regularize
-        return self.body(self._disturb(inputs, regularize.input_dropout, regularize.input_noise))
+        return self.body(self._disturb(self._normalised(images), regularize.input_dropout, regularize.input_noise))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -79,36 +79,17 @@ class Network(nn.Module):
     def _probe(self) -> None:
         """Check the model's output, and find the fastest way in which it can run."""
         self.eval()
-        probe = torch.zeros(2, self.shape.channels, *self.shape.size)
-        self.layout = torch.contiguous_format
-        convolutions = [layer for layer in self.body.modules() if isinstance(layer, nn.Conv2d)]
-        widths: list[int] = []
-        with ExitStack() as hooks:
-            for layer in (layer for layer in convolutions if layer.stride != (1, 1)):
-                hooks.enter_context(
-                    layer.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[3]))
-                )
+        probe, wanted = torch.zeros(2, self.shape.channels, *self.shape.size), (2, self.shape.classes)
+        with strided_widths(self.body) as widths:
             logits = self(probe)
+        if (gave := tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__) != wanted:
+            raise BadInput(f"model.name: for 2 images it must give logits of shape {wanted}, not {gave}.")
         # oneDNN gives a strided convolution garbage gradients on an input that is one pixel wide.
         self.suits_cpu_bfloat16 = 1 not in widths
-        if getattr(logits, "shape", None) != (2, self.shape.classes):
-            gave = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-            raise BadInput(
-                f"model.name: for 2 images it must give logits of shape (2, {self.shape.classes}), not {gave}."
-            )
-        if convolutions:
-            try:
-                self._set_layout(torch.channels_last)
-                self(probe)
-            except RuntimeError:  # It calls `view`.
-                self._set_layout(torch.contiguous_format)
-                return
-            for flatten in (layer for layer in self.body.modules() if isinstance(layer, nn.Flatten)):
-                flatten.register_forward_pre_hook(_keep_gradient_channels_last)
+        self.layout = fastest_layout(self.body, self._normalised(probe))
 
-    def _set_layout(self, layout: torch.memory_format) -> None:
-        self.layout = layout
-        self.body.to(memory_format=layout)
+    def _normalised(self, images: Tensor) -> Tensor:
+        return torch.addcmul(self.offset, images, self.scale).contiguous(memory_format=self.layout)
 
     def _dense_layers(self) -> list[nn.Module]:
         if self.recipe.model.timm_name:
@@ -130,12 +111,6 @@ class Network(nn.Module):
                 return values * (1 + (dropout / (1 - dropout)) ** 0.5 * torch.randn_like(values))
             return F.dropout(values, dropout)
         return values
-
-
-def _keep_gradient_channels_last(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-    """Flattening sends it back in the other layout, which puts the layers before on their slowest kernels."""
-    if inputs[0].requires_grad and inputs[0].ndim == 4:
-        inputs[0].register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
 
 
 def _body(recipe: Recipe, shape: Shape, files: Path) -> nn.Module:

@@ -10,7 +10,8 @@ from typing import Any
 from torch import nn
 
 from spotsweep.errors import BadInput, SweepError, suggest
-from spotsweep.spec.recipe import Model, travelling_name
+from spotsweep.spec.recipe import Model
+from spotsweep.spec.references import travelling_name
 from spotsweep.spec.shape import Shape
 from spotsweep.training.checkpoint import as_safetensors
 

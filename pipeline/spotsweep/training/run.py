@@ -81,9 +81,10 @@ class Run:
         return len(self.progress.curve) * self._steps + self.progress.step
 
     @property
-    def best(self) -> dict[str, float]:
-        """The kept epoch. The loss decides between equal scores, which a small validation split often gives."""
-        return max(self.progress.curve, key=lambda epoch: (epoch["merit"], -epoch["val_loss"]))
+    def best(self) -> int:
+        """The kept epoch's index. The loss decides between equal scores, which a small validation split often gives."""
+        merits = [(epoch["merit"], -epoch["val_loss"]) for epoch in self.progress.curve]
+        return merits.index(max(merits))
 
     @property
     def done(self) -> bool:
@@ -110,9 +111,8 @@ class Run:
         while self.progress.step < self._steps:
             seed_device(self._device, (self._seed + self.position + 1) * 0x9E3779B1 % 2**32)
             cuts = self._cuts[self.progress.step * each : (self.progress.step + 1) * each]
-            loss += self._stepper.step(
-                islice(chunks, each), cuts[-1].stop - cuts[0].start, self._lr_factor(self.position)
-            )
+            count = cuts[-1].stop - cuts[0].start
+            loss += self._stepper.step(islice(chunks, each), count, self._lr_factor(self.position))
             self.progress.step += 1
             if should_pause():
                 break
@@ -154,7 +154,7 @@ class Run:
             "time": time.time(),
         }
         self.progress = Progress(curve=[*progress.curve, epoch])
-        if self.best is epoch:
+        if self.best == len(progress.curve):
             self.kept = {key: value.to("cpu", copy=True) for key, value in self.network.trained().state_dict().items()}
             self.kept_logits = logits
         return True
@@ -178,11 +178,9 @@ class Run:
 def predict(network: Network, images: Images, rows: np.ndarray) -> Tensor:
     """Logits in float32, without noise or augmentation."""
     network.eval()
+    cuts = cut(len(rows), network.shape.chunk)
     # Written in place: small results kept between large buffers fragment the heap by gigabytes.
-    logits, cuts = (
-        torch.empty(len(rows), network.shape.classes, device=images.device),
-        cut(len(rows), network.shape.chunk),
-    )
+    logits = torch.empty(len(rows), network.shape.classes, device=images.device)
     for part, pixels in zip(cuts, images.batches(rows, cuts), strict=True):
         logits[part] = network(to_float(pixels))
     return logits.cpu()

@@ -6,7 +6,7 @@ import torch
 
 from spotsweep.errors import BadInput
 from spotsweep.spec.recipe import Recipe
-from spotsweep.spec.section import is_file_reference
+from spotsweep.spec.references import is_file_reference
 from spotsweep.spec.shape import Shape
 from spotsweep.training.export import to_onnx
 from spotsweep.training.network import Network

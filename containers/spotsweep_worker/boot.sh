@@ -40,6 +40,9 @@ UNIT
 systemctl daemon-reload
 systemctl enable --now spotsweep-deadline.timer
 
+# This script does not run again after a reboot, which would leave the machine idle. cloud-init runs this one.
+printf '#!/bin/sh\npoweroff\n' | install -D /dev/stdin "$root/var/lib/cloud/scripts/per-boot/spotsweep"
+
 fail() { echo "spotsweep: $*"; exit 1; }
 [ "$(date +%s)" -lt "$DEADLINE" ] || fail "the deadline has already passed"
 for tool in aws docker blkid mkfs.ext4; do command -v "$tool" >/dev/null || fail "this AMI has no $tool"; done

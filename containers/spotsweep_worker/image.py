@@ -60,14 +60,9 @@ def publish(architecture: str, name: str, login: dict[str, str]) -> None:
         options = {"custom_context": True, "buildargs": arguments, "network_mode": "host", "rm": True, "decode": True}
         _follow("build", api.build(fileobj=io.BytesIO(context()), tag=name, platform=platform, **options))
     else:  # As on Apple's processors. Only BuildKit builds for another architecture, and the SDK cannot call it.
-        flags = [
-            f"--platform={platform}",
-            "--provenance=false",
-            *(f"--build-arg={k}={v}" for k, v in arguments.items()),
-        ]
-        built = subprocess.run(
-            ["docker", "buildx", "build", "--load", *flags, "-t", name, "-"], input=context(), capture_output=True
-        )
+        command = ["docker", "buildx", "build", "--load", f"--platform={platform}", "--provenance=false", "-t", name]
+        command += [f"--build-arg={key}={value}" for key, value in arguments.items()]
+        built = subprocess.run([*command, "-"], input=context(), capture_output=True)
         if built.returncode:
             raise SweepError(f"Could not build the worker's image:\n{built.stderr.decode()[-2000:]}")
     _follow("push", api.push(repository, tag, auth_config=login, stream=True, decode=True))

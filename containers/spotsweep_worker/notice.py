@@ -19,9 +19,8 @@ class Notice:
         if not self._url:
             return False
         try:
-            self._token = self._token or self._ask(
-                "PUT", "api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "21600"}
-            )
+            if not self._token:
+                self._token = self._ask("PUT", "api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "21600"})
             self._ask("GET", "meta-data/spot/instance-action", {"X-aws-ec2-metadata-token": self._token})
         except (OSError, http.client.HTTPException) as error:  # 404 until there is a notice.
             if getattr(error, "code", None) == 401:  # The token has expired.

@@ -12,6 +12,7 @@ from spotsweep.records import Objective
 from spotsweep.spec.config import Data
 from spotsweep.spec.load import usable_name
 from spotsweep.spec.locate import locate
+from spotsweep_aws.quotas import check_quota
 from spotsweep_flows.inputs import Inputs, fetch
 from spotsweep_flows.places import account
 
@@ -38,7 +39,7 @@ def _check_cloud(inputs: Inputs) -> list[str]:
         if missing := set(cloud.instance_types) - {each.name for each in types}:
             lines.append(f"{aws.region} has no {', '.join(sorted(missing))}.")
         offers.machine_image(aws, types[0].architecture)
-        lines += offers.check_quota(aws, types)
+        lines += check_quota(aws, types)
         if cloud.image:
             registry.given_image(aws, stack, cloud.image)
         elif inputs.on == "aws" and not registry.find_image(aws, stack, image.content_tag(types[0].architecture)):

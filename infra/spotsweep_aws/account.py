@@ -20,6 +20,7 @@ class Timing:
     visible: float = 300  # For a new resource to show in replies.
     shortest_launch: float = 600  # Less would all go to booting.
     boot: float = 1800  # For the worker to start, pulling the image included.
+    impaired: float = 300  # For a machine that fails its status checks to recover.
     shutdown: float = 120  # For a machine to save its work and go.
     volume_linger: float = 1800  # For a volume to outlive its deadline, so that a relaunch can take it over.
     capacity: float = 1800  # To wait for some.

@@ -12,9 +12,7 @@ from spotsweep_aws.stack import Stack
 
 def arm(aws: Aws, stack: Stack, resource: str, at: float) -> None:
     is_instance = resource.startswith("i-")
-    action, request = (
-        ("terminateInstances", {"InstanceIds": [resource]}) if is_instance else ("deleteVolume", {"VolumeId": resource})
-    )
+    action = "terminateInstances" if is_instance else "deleteVolume"
     schedule = {
         "Name": f"{stack.name}.{resource}",
         "ScheduleExpression": f"at({datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%S})",
@@ -24,7 +22,7 @@ def arm(aws: Aws, stack: Stack, resource: str, at: float) -> None:
         "Target": {
             "Arn": f"arn:{stack.outputs['SchedulerRole'].split(':')[1]}:scheduler:::aws-sdk:ec2:{action}",
             "RoleArn": stack.outputs["SchedulerRole"],
-            "Input": json.dumps(request),
+            "Input": json.dumps({"InstanceIds": [resource]} if is_instance else {"VolumeId": resource}),
         },
     }
     try:

@@ -36,10 +36,7 @@ def _cause(launch: Launch, state: dict[str, str], at: float) -> tuple[Reason, st
     if state.get("Code") in RECLAIMED:
         return "reclaimed", ""
     if state.get("Code") in INCURABLE:
-        return (
-            "failed",
-            f"EC2 ended it at launch ({state.get('Message')}). Check the stack's KMS key and the EBS quota.",
-        )
+        return "failed", f"EC2 ended it at launch ({state.get('Message')}). Check the KMS key and the EBS quota."
     if at >= launch.order.deadline:
         return "deadline", ""
     # Without a volume it powered off because no controller brought one.

@@ -5,8 +5,9 @@ from botocore.exceptions import ClientError
 from spotsweep_aws.account import tagged
 from spotsweep_aws.errors import CloudError, code_of, is_logged_out, is_new_role, is_transient
 from spotsweep_aws.ledger import End, Launch
-from spotsweep_aws.offers import Offer, ladder, quota_advice
+from spotsweep_aws.offers import Offer, ladder
 from spotsweep_aws.orders import Plan, write_order
+from spotsweep_aws.quotas import quota_advice
 from spotsweep_aws.site import Site
 
 NO_CAPACITY = {

@@ -78,6 +78,10 @@ class Launch(BaseModel):
     def machine(self) -> str:
         return machine_name(self.number)
 
+    @property
+    def may_have_a_volume(self) -> bool:
+        return bool(self.instance and not self.released)
+
 
 def machine_name(number: int) -> str:
     return f"launch-{number:04}"
@@ -96,9 +100,8 @@ class Ledger:
     def launches(self) -> list[Launch]:
         with self._lock, ThreadPoolExecutor(16) as threads:
             unread = [key for key in self.folder.list("launches") if key not in self._facts]
-            self._facts |= zip(
-                unread, threads.map(lambda key: json.loads(self.folder.get(key) or b""), unread), strict=True
-            )
+            for key, data in zip(unread, threads.map(self.folder.get, unread), strict=True):
+                self._facts[key] = json.loads(data or b"")
             facts: dict[int, dict[str, Any]] = defaultdict(dict)
             for key, value in self._facts.items():
                 _, number, fact = key.removesuffix(".json").split("/")
@@ -107,10 +110,8 @@ class Ledger:
 
     def slots_in_use(self, *, volumes: bool = True) -> set[int]:
         """Those that may still have an instance, or a volume."""
-        launches = self.launches()
-        return {
-            each.order.slot for each in launches if not each.end or (volumes and each.instance and not each.released)
-        }
+        unsettled = (each for each in self.launches() if not each.end or (volumes and each.may_have_a_volume))
+        return {launch.order.slot for launch in unsettled}
 
     def record(self, number: int, fact: str, value: BaseModel | str | float) -> bool:
         """False when another controller has recorded it first."""

@@ -1,17 +1,17 @@
 """What can be launched, where, and at what price."""
 
 import json
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, Literal
 
 from botocore.exceptions import BotoCoreError, ClientError
 from pydantic import BaseModel
 
 from spotsweep_aws.account import Aws
-from spotsweep_aws.errors import BadSetup, code_of
+from spotsweep_aws.errors import BadSetup
 from spotsweep_aws.stack import Stack, offerings
 
 Market = Literal["spot", "on-demand"]
@@ -19,11 +19,6 @@ Market = Literal["spot", "on-demand"]
 AMI = "/aws/service/deeplearning/ami/{}/base-oss-nvidia-driver-gpu-amazon-linux-2023/latest/ami-id"
 # Dollars an hour in us-east-1 in July 2026, for when the Pricing API cannot be asked. Elsewhere, double.
 LIST_PRICES = {"g4dn.xlarge": 0.526, "g6.xlarge": 0.8048, "g5.xlarge": 1.006, "g6e.xlarge": 1.861}
-QUOTAS = {
-    "G and VT": {"spot": "L-3819A6DF", "on-demand": "L-DB2E81BA"},
-    "P": {"spot": "L-7212CCBC", "on-demand": "L-417A185B"},
-    "Standard": {"spot": "L-34B43A08", "on-demand": "L-1216C47A"},
-}
 
 
 class Offer(BaseModel, frozen=True):
@@ -54,9 +49,7 @@ def instance_types(aws: Aws, names: list[str]) -> list[InstanceType]:
     described = list(aws.each("ec2", "describe_instance_types", "InstanceTypes", **request))
     for each in described:
         if each["EbsInfo"].get("NvmeSupport") == "unsupported":
-            raise BadSetup(
-                f"cloud.instance_types: {each['InstanceType']} is too old to find its volume. Use a newer type."
-            )
+            raise BadSetup(f"cloud.instance_types: {each['InstanceType']} cannot find its volume. Use a newer type.")
     types = [
         InstanceType(
             name=each["InstanceType"],
@@ -87,9 +80,8 @@ def _on_demand_price(aws: Aws, name: str) -> float:
     filters = [{"Type": "TERM_MATCH", "Field": field, "Value": value} for field, value in wanted.items()]
     products = []
     with suppress(ClientError, BotoCoreError):  # Organisations often deny us-east-1, where this API lives.
-        products = aws.client("pricing", region="us-east-1").get_products(ServiceCode="AmazonEC2", Filters=filters)[
-            "PriceList"
-        ]
+        pricing = aws.client("pricing", region="us-east-1")
+        products = pricing.get_products(ServiceCode="AmazonEC2", Filters=filters)["PriceList"]
     terms = [term for product in products for term in json.loads(product)["terms"].get("OnDemand", {}).values()]
     prices = [float(each["pricePerUnit"]["USD"]) for term in terms for each in term["priceDimensions"].values()]
     if price := max(prices, default=0) or LIST_PRICES.get(name, 0) * (1 if aws.region == "us-east-1" else 2):
@@ -114,17 +106,12 @@ def ladder(aws: Aws, stack: Stack, types: list[InstanceType], home_zone: str | N
     offered, spot = offerings(aws, names), spot_prices(aws, names, now, now)
     offers = []
     for subnet in aws.each("ec2", "describe_subnets", "Subnets", SubnetIds=stack.outputs["Subnets"].split(",")):
-        for each in types:
-            if (key := (each.name, subnet["AvailabilityZone"])) in offered:
-                place: Any = {
-                    "type": each.name,
-                    "zone": key[1],
-                    "subnet": subnet["SubnetId"],
-                    "ceiling": each.price,
-                    "gpu": each.gpu,
-                }
-                offers.append(Offer(market="on-demand", price=each.price, **place))
-                offers += [Offer(market="spot", price=spot[key], **place)] if key in spot else []
+        zone, subnet_id = subnet["AvailabilityZone"], subnet["SubnetId"]
+        for each in (each for each in types if (each.name, zone) in offered):
+            offer = partial(Offer, type=each.name, zone=zone, subnet=subnet_id, ceiling=each.price, gpu=each.gpu)
+            offers.append(offer(market="on-demand", price=each.price))
+            if (each.name, zone) in spot:
+                offers.append(offer(market="spot", price=spot[each.name, zone]))
     if not offers:
         raise BadSetup(f"cloud.instance_types: no zone of the stack offers {', '.join(names)}. Add other types.")
     return sorted(offers, key=lambda offer: (offer.market != "spot", offer.zone != home_zone, offer.price, offer.zone))
@@ -134,34 +121,3 @@ def machine_image(aws: Aws, architecture: str) -> dict[str, Any]:
     """AWS's Deep Learning Base AMI, which has the NVIDIA driver, Docker and the AWS CLI."""
     image_id = aws.client("ssm").get_parameter(Name=AMI.format(architecture))["Parameter"]["Value"]
     return aws.client("ec2").describe_images(ImageIds=[image_id])["Images"][0]
-
-
-def quota_family(instance_type: str) -> str:
-    return "G and VT" if re.match("g|vt", instance_type) else "P" if instance_type.startswith("p") else "Standard"
-
-
-def quota_advice(types: list[str]) -> str:
-    families = sorted(set(map(quota_family, types)))
-    codes = [f"{code} ({family}, {market})" for family in families for market, code in QUOTAS[family].items()]
-    return f"New accounts often have none. In Service Quotas, ask for more vCPUs under EC2's {' or '.join(codes)}."
-
-
-def check_quota(aws: Aws, types: list[InstanceType]) -> list[str]:
-    """A line for each quota. Raises if none admits a single instance."""
-    lines, is_enough = [], False
-    for family in sorted({quota_family(each.name) for each in types}):
-        needed = min(each.cores for each in types if quota_family(each.name) == family)
-        for market, code in QUOTAS[family].items():
-            try:
-                cores = aws.client("service-quotas").get_service_quota(ServiceCode="ec2", QuotaCode=code)["Quota"][
-                    "Value"
-                ]
-            except ClientError as error:
-                lines.append(f"Quota {code} ({family}, {market}) could not be read: {code_of(error)}.")
-                is_enough = True
-            else:
-                lines.append(f"Quota {code} ({family}, {market}): {cores:.0f} vCPUs; an instance takes {needed}.")
-                is_enough |= cores >= needed
-    if not is_enough:
-        raise BadSetup("\n".join([*lines, quota_advice([each.name for each in types])]))
-    return lines

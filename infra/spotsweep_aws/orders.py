@@ -43,6 +43,28 @@ def write_order(
     own_tags = {"stack": stack.name, "folder": folder, "slot": slot, "launch": number, "deadline": int(deadline)}
     tags = {"Name": f"spotsweep {folder.rpartition('/')[2]}"} | stack.tags | plan.tags
     tags |= {f"spotsweep:{key}": str(value) for key, value in own_tags.items()}
+    request = _request(plan, stack, offer, tags, root_gib) | {
+        "ClientToken": hashlib.sha256(f"{folder} {number} {at}".encode()).hexdigest(),
+        "UserData": plan.user_data(number, deadline, offer.gpu),
+    }
+    return Order(
+        slot=slot,
+        offer=offer,
+        image=plan.image,
+        at=at,
+        wrap_up_at=deadline - max(WRAP_UP_SHARE * seconds, min(timing.shutdown, seconds / 2)),
+        deadline=deadline,
+        stopped_by=stopped_by,
+        volume_gone_by=stopped_by + timing.volume_linger,
+        volume_gib=plan.volume_gib,
+        extras=extras,
+        volume_price=volume_price,
+        tags=tags,
+        request=request,
+    )
+
+
+def _request(plan: Plan, stack: Stack, offer: Offer, tags: dict[str, str], root_gib: int) -> dict[str, Any]:
     interface = {
         "DeviceIndex": 0,
         "SubnetId": offer.subnet,
@@ -59,39 +81,20 @@ def write_order(
         "KmsKeyId": stack.outputs["Key"],
     }
     request = {
-        "ClientToken": hashlib.sha256(f"{folder} {number} {at}".encode()).hexdigest(),
         "ImageId": plan.ami["ImageId"],
         "InstanceType": offer.type,
         "MinCount": 1,
         "MaxCount": 1,
         "IamInstanceProfile": {"Arn": stack.outputs["WorkerProfile"]},
         "NetworkInterfaces": [interface],
-        "BlockDeviceMappings": [{"DeviceName": root["DeviceName"], "Ebs": disk}],
-        "MetadataOptions": {
-            "HttpTokens": "required",
-            "HttpPutResponseHopLimit": 2,
-        },  # The container is one hop further.
+        "BlockDeviceMappings": [{"DeviceName": plan.ami["RootDeviceName"], "Ebs": disk}],
+        "MetadataOptions": {"HttpTokens": "required", "HttpPutResponseHopLimit": 2},  # The container is a hop further.
         "InstanceInitiatedShutdownBehavior": "terminate",
         "TagSpecifications": [{"ResourceType": kind, "Tags": as_tags(tags)} for kind in ("instance", "volume")],
-        "UserData": plan.user_data(number, deadline, offer.gpu),
     }
     if offer.market == "spot":
         options = {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"}
         request["InstanceMarketOptions"] = {"MarketType": "spot", "SpotOptions": options}
     if offer.type[0] == "t" and offer.type[1].isdigit():  # Unlimited bursting would bill above the hourly price.
         request["CreditSpecification"] = {"CpuCredits": "standard"}
-    return Order(
-        slot=slot,
-        offer=offer,
-        image=plan.image,
-        at=at,
-        wrap_up_at=deadline - max(WRAP_UP_SHARE * seconds, min(timing.shutdown, seconds / 2)),
-        deadline=deadline,
-        stopped_by=stopped_by,
-        volume_gone_by=stopped_by + timing.volume_linger,
-        volume_gib=plan.volume_gib,
-        extras=extras,
-        volume_price=volume_price,
-        tags=tags,
-        request=request,
-    )
+    return request

@@ -14,10 +14,9 @@ Publish = Callable[[str, str, dict[str, str]], None]
 def find_image(aws: Aws, stack: Stack, version: str) -> str | None:
     """The address, by digest, of a tag or a digest."""
     repository, key = stack.outputs["Repository"], "imageDigest" if version.startswith("sha256:") else "imageTag"
+    name = repository.partition("/")[2]
     with ignoring("ImageNotFoundException"):
-        reply = aws.client("ecr").describe_images(
-            repositoryName=repository.partition("/")[2], imageIds=[{key: version}]
-        )
+        reply = aws.client("ecr").describe_images(repositoryName=name, imageIds=[{key: version}])
         return f"{repository}@{reply['imageDetails'][0]['imageDigest']}"
     return None
 
@@ -33,12 +32,10 @@ def ensure_image(aws: Aws, stack: Stack, tag: str, architecture: str, publish: P
     if found := find_image(aws, stack, tag):
         return found
 
-    def login() -> dict[str, str]:
-        token = aws.client("ecr").get_authorization_token()["authorizationData"][0]["authorizationToken"]
-        return dict(zip(("username", "password"), base64.b64decode(token).decode().split(":", 1), strict=False))
-
+    token = aws.client("ecr").get_authorization_token()["authorizationData"][0]["authorizationToken"]
+    user, _, password = base64.b64decode(token).decode().partition(":")
     try:
-        publish(architecture, f"{stack.outputs['Repository']}:{tag}", login())
+        publish(architecture, f"{stack.outputs['Repository']}:{tag}", {"username": user, "password": password})
     except Exception:
         if not find_image(aws, stack, tag):  # Otherwise another controller pushed the same contents first.
             raise

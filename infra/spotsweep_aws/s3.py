@@ -12,6 +12,7 @@ from spotsweep_aws.account import Aws
 from spotsweep_aws.errors import BadSetup, code_of, ignoring
 
 CONFLICT_TRIES = 10
+FRESH_DAYS = 15  # Half of the time for which the stack's bucket keeps prepared data.
 
 
 class S3Store:
@@ -59,14 +60,13 @@ class S3Store:
         self._s3.delete_object(Bucket=self.bucket, Key=self._prefix + key)
 
     def folders(self) -> tuple[str, ...]:
-        found = self._aws.each(
-            "s3", "list_objects_v2", "CommonPrefixes", Bucket=self.bucket, Prefix=self._prefix, Delimiter="/"
-        )
+        found = self._objects(self._prefix, "CommonPrefixes", Delimiter="/")
         return tuple(f"s3://{self.bucket}/{each['Prefix']}".rstrip("/") for each in found)
 
     def upload(self, folder: Path) -> None:
-        """Add the files that are missing. For folders that are named by their contents."""
-        present = {each["Key"] for each in self._objects(self._prefix)}
+        """Add the files that are missing, or that may soon expire. For folders that are named by their contents."""
+        since = self._aws.timing.now() - FRESH_DAYS * 86400
+        present = {each["Key"] for each in self._objects(self._prefix) if each["LastModified"].timestamp() > since}
         for file in folder.iterdir():
             if self._prefix + file.name not in present:
                 self._s3.upload_file(str(file), self.bucket, self._prefix + file.name)
@@ -99,8 +99,8 @@ class S3Store:
             self._download(cache / name, exact)
         return cache / name
 
-    def _objects(self, prefix: str, **request: Any) -> Any:
-        return self._aws.each("s3", "list_objects_v2", "Contents", Bucket=self.bucket, Prefix=prefix, **request)
+    def _objects(self, prefix: str, part: str = "Contents", **request: Any) -> Any:
+        return self._aws.each("s3", "list_objects_v2", part, Bucket=self.bucket, Prefix=prefix, **request)
 
     def _download(self, file: Path, listed: dict[str, Any]) -> None:
         # The file's time stands for the object's version. The ETag tells apart two writes within a second.

@@ -6,10 +6,8 @@ from spotsweep_aws.stack import Stack
 
 
 def put_secret(aws: Aws, stack: Stack, sweep_id: str, value: str) -> None:
-    name = _name(stack.name, sweep_id)
-    aws.client("ssm").put_parameter(
-        Name=name, Value=value, Type="SecureString", KeyId=stack.outputs["Key"], Overwrite=True
-    )
+    name, key = _name(stack.name, sweep_id), stack.outputs["Key"]
+    aws.client("ssm").put_parameter(Name=name, Value=value, Type="SecureString", KeyId=key, Overwrite=True)
 
 
 def get_secret(aws: Aws, stack: str, sweep_id: str) -> str:

@@ -104,10 +104,17 @@ class Slot:
             self._terminate(launch, "lost")
         elif not launch.booted and now > (launch.attached or launch.answered or order.at) + timing.boot:
             self._terminate(launch, "failed" if launch.attached else "lost", "its worker did not start in time.")
+        elif launch.booted and self._has_hung(launch):
+            self._terminate(launch, "crashed", "it has hung, by EC2's status checks.")
         else:
             self._arm(launch)
             if state == "running" and not launch.attached and self._volumes.attach(launch, earlier):
                 self._ledger.record(launch.number, "attached", now)
+
+    def _has_hung(self, launch: Launch) -> bool:
+        path = "InstanceStatuses[].*[].Details[?Status == 'failed'][].ImpairedSince"  # Its own, its host's, its disks'.
+        failing = self._aws.each("ec2", "describe_instance_status", path, InstanceIds=[launch.instance])
+        return any(self._timing.now() > since.timestamp() + self._timing.impaired for since in failing)
 
     def _terminate(self, launch: Launch, reason: Reason, message: str = "") -> None:
         with ignoring("InvalidInstanceID.NotFound"):  # It is too new to be found, which is far from gone.

@@ -40,10 +40,7 @@ def deploy(aws: Aws, name: str, changes: dict[str, str], tags: dict[str, str]) -
     cloudformation, described = aws.client("cloudformation"), _settled(aws, name)
     if described:
         _refuse_a_stranger(described)
-    if described and described["StackStatus"] in (
-        "ROLLBACK_COMPLETE",
-        "ROLLBACK_FAILED",
-    ):  # A failed creation can only be deleted.
+    if described and described["StackStatus"].startswith("ROLLBACK_"):  # A failed creation can only be deleted.
         cloudformation.delete_stack(StackName=name)
         described = _settled(aws, name)
     parameters = (_parameters(described) if described else {"Zones": ",".join(_best_zones(aws))}) | changes
@@ -127,10 +124,8 @@ def _first_failure(aws: Aws, name: str) -> str:
 
 def _best_zones(aws: Aws) -> list[str]:
     standard = [{"Name": "zone-type", "Values": ["availability-zone"]}]
-    zones = [
-        each["ZoneName"]
-        for each in aws.client("ec2").describe_availability_zones(Filters=standard)["AvailabilityZones"]
-    ]
+    described = aws.client("ec2").describe_availability_zones(Filters=standard)["AvailabilityZones"]
+    zones = [each["ZoneName"] for each in described]
     offered = Counter(zone for _, zone in offerings(aws, GPU_TYPES))
     return (sorted(zones, key=lambda zone: (-offered[zone], zone)) * 3)[:3]
 

@@ -210,6 +210,7 @@ Resources:
       LifecycleConfiguration:
         Rules:
           - {Id: unfinished-uploads, Status: Enabled, AbortIncompleteMultipartUpload: {DaysAfterInitiation: 1}}
+          - {Id: prepared-data, Status: Enabled, Prefix: data/, ExpirationInDays: 30}  # A run uploads it again.
   BucketPolicy:
     Type: AWS::S3::BucketPolicy
     Properties:
@@ -308,6 +309,7 @@ Resources:
             Action:
               - ec2:DescribeImages
               - ec2:DescribeInstances
+              - ec2:DescribeInstanceStatus
               - ec2:DescribeInstanceTypeOfferings
               - ec2:DescribeInstanceTypes
               - ec2:DescribeSpotPriceHistory

@@ -80,7 +80,7 @@ class Volumes:
 
     def release(self, launches: list[Launch], keep: str = "") -> bool:
         """Delete the volumes of these launches, which have ended, once EC2 has detached them."""
-        if not (unreleased := [each for each in launches if each.instance and not each.released]):
+        if not (unreleased := [each for each in launches if each.may_have_a_volume]):
             return True
         existing, numbers = self._existing(), {str(each.number) for each in launches}
         recorded = {each.volume.id: each.volume for each in unreleased if each.volume and each.volume.id != keep}

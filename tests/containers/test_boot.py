@@ -153,6 +153,10 @@ def test_the_image_trains_under_the_boot_script_and_resumes_from_its_volume(moto
 
     with host.boot(new=True, deadline=time.time() - 1) as script:
         assert "deadline has already passed" in host.ended(script)
+    (host.root / "calls").write_text("")
+    rebooted = {"SPOTSWEEP_ROOT": str(host.root), "PATH": f"{host.root}/bin:/usr/bin"}
+    subprocess.run(host.root / "var/lib/cloud/scripts/per-boot/spotsweep", env=rebooted, check=True)
+    assert (host.root / "calls").read_text() == "poweroff \n"
     with host.boot(new=False) as script:
         assert "it is left as it is" in host.ended(script)
     with host.boot(new=True, gpu=True) as script:

@@ -1,15 +1,18 @@
 """One contract for both stores, and what only S3 can get wrong."""
 
+import re
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from botocore.stub import Stubber
 
 from spotsweep.store import FolderStore
-from spotsweep_aws.account import Aws
+from spotsweep_aws.account import Aws, Timing
 from spotsweep_aws.rehearsal.connect import dummy_session
 from spotsweep_aws.s3 import S3Store
+from spotsweep_aws.stack import TEMPLATE
 from support import prepared, write_photos
 
 BUCKET = "s3://spotsweep-rehearsal-spotsweep"
@@ -44,6 +47,18 @@ def test_a_conflict_is_retried_and_a_lost_reply_is_read_back(monkeypatch, stored
             "put_object", "PreconditionFailed", http_status_code=412, response_meta={"RetryAttempts": 1}
         )
         assert store.create("claim", b"ours") == is_ours
+
+
+def test_prepared_data_is_uploaded_again_only_before_it_expires(moto, tmp_path):
+    kept = int(re.search(r"Prefix: data/, ExpirationInDays: (\d+)", TEMPLATE.read_text())[1])
+    (folder := tmp_path / "arrays").mkdir()
+    store, seen = S3Store(f"{BUCKET}/data/a", moto), []
+    for days in (0, 1, kept - 10):
+        (folder / "images.npy").write_bytes(bytes([days]))
+        moto.timing = Timing(now=lambda days=days: time.time() + 86400 * days)
+        store.upload(folder)
+        seen += store.get("images.npy")
+    assert seen == [0, 0, days]
 
 
 def test_sources_in_s3_read_as_they_do_on_disk_and_follow_changes(moto, tmp_path):

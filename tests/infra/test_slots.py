@@ -1,5 +1,6 @@
 import os
 import random
+from datetime import UTC, datetime
 
 import pytest
 from botocore.exceptions import ClientError
@@ -122,6 +123,26 @@ def test_aws_removes_everything_within_the_cap_when_the_controller_never_returns
         simulation.tick(60)
     assert simulation.leftovers() == []
     assert 0.4 < simulation.bill() <= 0.5
+
+
+def test_a_machine_that_hangs_is_replaced(simulate):
+    simulation = simulate(Faults())
+    boot(simulation)
+    hung, since = launches(simulation)[0].instance, datetime.fromtimestamp(simulation.now, UTC)
+    simulation.world.machines[hung].ending = lambda: None
+
+    def status(request, moto):
+        reply = moto("DescribeInstanceStatus", request)
+        for each in reply["InstanceStatuses"]:
+            if each["InstanceId"] == hung:
+                each["InstanceStatus"]["Details"] = [{"Status": "failed", "ImpairedSince": since}]
+        return reply
+
+    simulation.strict.ec2_describe_instance_status = status
+    assert (simulation.control(), simulation.leftovers()) == ("finished", [])
+    first, second = launches(simulation)
+    assert (first.end.reason, second.volume.id) == ("crashed", first.volume.id)
+    assert 300 < first.end.at - since.timestamp() < 400
 
 
 @pytest.mark.parametrize(

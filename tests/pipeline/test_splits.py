@@ -1,3 +1,4 @@
+import os
 import shutil
 from collections import defaultdict
 
@@ -74,6 +75,30 @@ def test_only_changed_files_are_decoded_again(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
     picture(0, 99).save(tmp_path / "ant" / "0-3.png")
     assert (prepared(tmp_path).summary.hash != before.summary.hash, len(decoded)) == (True, 1)
+
+
+def test_a_source_that_keeps_changing_does_not_fill_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPOTSWEEP_HOME", str(tmp_path / "home"))
+
+    def sizes_after(day):
+        shutil.make_archive(tmp_path / "a", "zip", write_photos(tmp_path / str(day), count=100, start=100 * day))
+        if not (child := os.fork()):  # A process keeps what it has used.
+            try:
+                os._exit(len(prepared(tmp_path / "a.zip").summary.classes))
+            finally:
+                os._exit(1)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+        return sum(file.stat().st_size for file in (tmp_path / "home").rglob("*") if file.is_file())
+
+    in_use = prepared(write_photos(tmp_path / "in use"))
+    sizes = [sizes_after(day) for day in range(8)]
+    assert sizes[7] == pytest.approx(sizes[4], rel=0.02)
+    assert len(in_use.dataset.array("images", "train")) == 16
+
+
+def test_arrays_that_were_deleted_are_made_again(tmp_path):
+    shutil.rmtree(prepared(write_photos(tmp_path, start=500)).dataset.folder)
+    assert len(prepared(tmp_path).dataset.array("labels", "train")) == 16
 
 
 def test_grey_and_colour_files_mix_at_any_shape(tmp_path):

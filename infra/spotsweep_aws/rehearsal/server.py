@@ -20,6 +20,8 @@ from spotsweep_aws.rehearsal.instance import Instance
 from spotsweep_aws.rehearsal.world import World
 
 IDLE_TICK_SECONDS = 2
+CALLER_AND_SERVICE = re.compile(r"Credential=([^/]*)/[^/]*/[^/]*/([^/]*)|$")
+CHANGING = re.compile(rb"<(AttachVolume|TerminateInstances|DeleteVolume)Response")
 
 
 class Rehearsal:
@@ -41,9 +43,7 @@ class Rehearsal:
         request = Request(environ, shallow=True)
         if match := re.match(r"/rehearsal/([\w-]+)/(.*)", request.path):
             return self._metadata(request, self._instances.get(match[1]), match[2])(environ, start_response)
-        caller, service = re.findall(
-            r"Credential=([^/]*)/[^/]*/[^/]*/([^/]*)|$", request.headers.get("Authorization", "")
-        )[0]
+        caller, service = CALLER_AND_SERVICE.findall(request.headers.get("Authorization", ""))[0]
         with self._one_at_a_time:
             if service == "s3":
                 self._buckets.before(request)
@@ -52,9 +52,7 @@ class Rehearsal:
                 self._buckets.after(request)
         if caller in self._instances and request.method == "PUT" and "/trials/" in request.path:
             self._instances[caller].began_a_trial()
-        if service == "ec2" and re.search(
-            rb"<(AttachVolume|TerminateInstances|DeleteVolume)Response", response.data[:200]
-        ):
+        if service == "ec2" and CHANGING.search(response.data[:200]):
             self._changed.set()
         return response(environ, start_response)
 

@@ -96,9 +96,8 @@ class Strict:
             refuse("InvalidUserData.Malformed")
         if request["BlockDeviceMappings"][0]["Ebs"]["VolumeSize"] < 75:
             refuse("InvalidBlockDeviceMapping", "The volume is smaller than its snapshot")
-        zone = moto("DescribeSubnets", {"SubnetIds": [request["NetworkInterfaces"][0]["SubnetId"]]})["Subnets"][0][
-            "AvailabilityZone"
-        ]
+        (subnet,) = moto("DescribeSubnets", {"SubnetIds": [request["NetworkInterfaces"][0]["SubnetId"]]})["Subnets"]
+        zone = subnet["AvailabilityZone"]
         token = f"{request['ClientToken']} {zone}"
         found = moto("DescribeInstances", {"Filters": tagged({"rehearsal:token": token})})["Reservations"]
         if earlier := self._replayed(request, [each["Instances"][0] for each in found]):
@@ -131,20 +130,19 @@ class Strict:
                 instance["StateTransitionReason"] = f"Initiated ({ended:%Y-%m-%d %H:%M:%S} GMT)"
         return reply
 
+    def _instance(self, name: str, moto: Moto) -> Request:
+        return self.ec2_describe_instances({"InstanceIds": [name]}, moto)["Reservations"][0]["Instances"][0]
+
     def ec2_terminate_instances(self, request: Request, moto: Moto) -> Any:
-        for reservation in self.ec2_describe_instances({"InstanceIds": request["InstanceIds"]}, moto)["Reservations"]:
-            if "InstanceId" not in (instance := reservation["Instances"][0]):
-                return {}
-            if "rehearsal:reason" not in tags_of(instance):
-                terminate(moto, instance["InstanceId"], "Client.UserInitiatedShutdown", self._now())
+        for name in request["InstanceIds"]:
+            if "InstanceId" in (instance := self._instance(name, moto)) and "rehearsal:reason" not in tags_of(instance):
+                terminate(moto, name, "Client.UserInitiatedShutdown", self._now())
         return {}
 
     def ec2_create_volume(self, request: Request, moto: Moto) -> Any:
         token = f"{request['ClientToken']} volume"
-        earlier = self._replayed(
-            request, moto("DescribeVolumes", {"Filters": tagged({"rehearsal:token": token})})["Volumes"]
-        )
-        return earlier or moto("CreateVolume", self._stamped(request, token))
+        found = moto("DescribeVolumes", {"Filters": tagged({"rehearsal:token": token})})["Volumes"]
+        return self._replayed(request, found) or moto("CreateVolume", self._stamped(request, token))
 
     def ec2_describe_volumes(self, request: Request, moto: Moto) -> Any:
         volumes = [each for each in moto("DescribeVolumes", request)["Volumes"] if not self._is_hidden(each)]
@@ -164,9 +162,7 @@ class Strict:
 
     def ec2_attach_volume(self, request: Request, moto: Moto) -> Any:
         volume = self._available(request["VolumeId"], moto)
-        instance = self.ec2_describe_instances({"InstanceIds": [request["InstanceId"]]}, moto)["Reservations"][0][
-            "Instances"
-        ][0]
+        instance = self._instance(request["InstanceId"], moto)
         if instance["State"]["Name"] != "running":
             refuse("IncorrectState")
         if instance["Placement"]["AvailabilityZone"] != volume["AvailabilityZone"]:
@@ -181,21 +177,15 @@ class Strict:
     def ec2_describe_spot_price_history(self, request: Request, moto: Moto) -> Any:
         zones = [each["ZoneName"] for each in moto("DescribeAvailabilityZones", {})["AvailabilityZones"]]
         places = [(name, zone) for name in request["InstanceTypes"] for zone in zones]
-        return {
-            "SpotPriceHistory": [
-                {"InstanceType": n, "AvailabilityZone": z, "SpotPrice": str(spot_price(n, z))} for n, z in places
-            ]
-        }
+        prices = [{"InstanceType": n, "AvailabilityZone": z, "SpotPrice": str(spot_price(n, z))} for n, z in places]
+        return {"SpotPriceHistory": prices}
 
     def ec2_describe_images(self, request: Request, moto: Moto) -> Any:
         return {"Images": [AMI]}
 
     def ssm_get_parameter(self, request: Request, moto: Moto) -> Any:
-        return (
-            {"Parameter": {"Value": AMI["ImageId"]}}
-            if request["Name"].startswith("/aws/")
-            else moto("GetParameter", request)
-        )
+        is_public = request["Name"].startswith("/aws/")
+        return {"Parameter": {"Value": AMI["ImageId"]}} if is_public else moto("GetParameter", request)
 
     def pricing_get_products(self, request: Request, moto: Moto) -> Any:
         name = next(each["Value"] for each in request["Filters"] if each["Field"] == "instanceType")
@@ -229,8 +219,6 @@ def _with_names(request: Request) -> Request:
 
 
 def terminate(moto: Moto, instance: str, reason: str, now: float) -> None:
-    moto(
-        "CreateTags",
-        {"Resources": [instance], "Tags": as_tags({"rehearsal:reason": reason, "rehearsal:ended": str(now)})},
-    )
+    tags = as_tags({"rehearsal:reason": reason, "rehearsal:ended": str(now)})
+    moto("CreateTags", {"Resources": [instance], "Tags": tags})
     moto("TerminateInstances", {"InstanceIds": [instance]})

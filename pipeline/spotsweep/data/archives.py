@@ -3,7 +3,6 @@
 import shutil
 import stat
 import tarfile
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from spotsweep.data.listing import is_junk, stamp
+from spotsweep.data.shelf import stock
 from spotsweep.errors import BadInput
 from spotsweep.hashing import digest
 from spotsweep.home import home
@@ -27,20 +27,12 @@ Member = tuple[str, int, Callable[[], IO[bytes] | None]]
 
 def unpack(archive: Path) -> Path:
     """The folder of the archive's regular files. Links and devices are never created."""
-    cache = home("cache", "archives")
-    folder = cache / digest(stamp(archive))
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            staging = Path(scratch, "files")
-            staging.mkdir()
-            try:
-                _extract(archive, staging)
-            except DAMAGE as error:
-                cause = str(error).partition("\n")[0].rstrip(":")
-                raise BadInput(f"{archive}: cannot be unpacked ({cause}). Make or download it again.") from None
-            with suppress(OSError):  # Another run got there first.
-                staging.rename(folder)
-    return folder
+    versions = home("cache", "archives", digest(str(archive)))
+    try:
+        return stock(versions / digest(stamp(archive)), partial(_extract, archive), keep=0)
+    except DAMAGE as error:
+        cause = str(error).partition("\n")[0].rstrip(":")
+        raise BadInput(f"{archive}: cannot be unpacked ({cause}). Make or download it again.") from None
 
 
 def _extract(archive: Path, folder: Path) -> None:

@@ -1,7 +1,7 @@
 """Decoding each image once."""
 
-import fcntl
 import hashlib
+import json
 import os
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -15,10 +15,13 @@ import numpy as np
 from spotsweep.data.decode import Unreadable, decode
 from spotsweep.data.listing import Item
 from spotsweep.errors import SweepError
+from spotsweep.hashing import digest
 from spotsweep.home import home
+from spotsweep.locks import holding
 
 FORMAT = 1  # Raise it when `decode` changes its output.
 CHUNK_BYTES = 16 * 2**20
+TABLE = "CREATE TABLE IF NOT EXISTS images (stamp PRIMARY KEY, identity, look, channels, data)"
 
 Progress = Callable[[int, int], None]
 
@@ -33,32 +36,32 @@ class Decoded:
 
 
 class Cache:
-    """Pixels at one size and fit, by each item's stamp."""
+    """One source's pixels at one size and fit, by each item's stamp."""
 
     def __init__(self, database: sqlite3.Connection, size: tuple[int, int], fit: str) -> None:
-        self._database, self._size, self._fit = database, size, fit
+        self._database, self.size, self._fit = database, size, fit
 
     @classmethod
     @contextmanager
-    def open(cls, size: tuple[int, int], fit: str) -> Iterator[Self]:
-        path = home("cache", "decoded") / f"{FORMAT}-{size[0]}x{size[1]}-{fit}.db"
+    def open(cls, source: str, size: tuple[int, int], fit: str) -> Iterator[Self]:
+        path = home("cache", "decoded") / f"{digest(FORMAT, source, size, fit)}.db"
         try:
-            with path.with_suffix(".lock").open("w") as lock, closing(sqlite3.connect(path)) as database:
-                fcntl.flock(lock, fcntl.LOCK_EX)  # A second run waits, and then finds the work done.
+            with holding(path.with_suffix(".lock")), closing(sqlite3.connect(path)) as database:
                 database.execute("PRAGMA locking_mode = EXCLUSIVE")  # Spares locking the file for each image.
-                database.execute(
-                    "CREATE TABLE IF NOT EXISTS images (stamp PRIMARY KEY, identity, look, channels, data)"
-                )
+                database.execute(TABLE)
                 yield cls(database, size, fit)
         except sqlite3.DatabaseError as error:
             raise SweepError(f"{path}: {error}. Free some space, or delete this cache file, and run again.") from None
 
     def decode(self, items: list[Item], progress: Progress) -> tuple[list[Decoded], list[tuple[str, str]]]:
-        """The readable items, and the names of the others with reasons."""
+        """The readable items, and the names of the others with reasons. Forgets all other images."""
         found = [self._find(item) for item in items]
+        with self._database:
+            rows = json.dumps([decoded.row for decoded in found if decoded])
+            self._database.execute("DELETE FROM images WHERE rowid NOT IN (SELECT value FROM json_each(?))", [rows])
         missing = [index for index, decoded in enumerate(found) if decoded is None]
         unreadable, cores = [], os.cpu_count() or 1
-        chunk = min(CHUNK_BYTES // (3 * self._size[0] * self._size[1]), len(missing) // 50) + cores
+        chunk = min(CHUNK_BYTES // (3 * self.size[0] * self.size[1]), len(missing) // 50) + cores
         with ThreadPoolExecutor(cores) as threads:  # Pillow releases the GIL.
             for start in range(0, len(missing), chunk):
                 indices = missing[start : start + chunk]
@@ -77,7 +80,7 @@ class Cache:
 
     def pixels(self, image: Decoded) -> np.ndarray:
         (data,) = self._database.execute("SELECT data FROM images WHERE rowid = ?", (image.row,)).fetchone()
-        return np.frombuffer(data, np.uint8).reshape(*self._size, image.channels)
+        return np.frombuffer(data, np.uint8).reshape(*self.size, image.channels)
 
     def _find(self, item: Item) -> Decoded | None:
         query = "SELECT rowid, identity, look, channels FROM images WHERE stamp = ?"
@@ -87,7 +90,7 @@ class Cache:
     def _decode(self, item: Item) -> tuple[str, str, str, int, bytes] | str:
         try:
             source = item.load()
-            pixels = decode(source, self._size, self._fit)
+            pixels = decode(source, self.size, self._fit)
         except (Unreadable, OSError) as error:
             return getattr(error, "strerror", None) or str(error)
         original, data = source if isinstance(source, bytes) else source.tobytes(), pixels.tobytes()

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     import numpy as np
 
 SPLITS = ("train", "val", "test")
-ARRAYS = ("images", "labels", "groups")
 IMBALANCED = 3  # The ratio of the largest class to the smallest.
 
 
@@ -79,7 +78,7 @@ class Manifest(BaseModel):
 @dataclass(frozen=True)
 class Dataset:
     summary: Summary
-    folder: Path  # Holds a .npy file for each of ARRAYS: train's rows, then val's, then test's.
+    folder: Path  # Holds images.npy and labels.npy: train's rows, then val's, then test's.
 
     def array(self, name: str, split: str) -> "np.ndarray":
         import numpy as np

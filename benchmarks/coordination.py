@@ -118,11 +118,12 @@ def joining():
 
 def status(folder):
     from spotsweep_aws.account import Aws
-    from spotsweep_flows import cli, places, watching
+    from spotsweep_flows import places
+    from spotsweep_flows.commands import watching
 
     Aws.connect("us-east-1").client("s3")  # What reaching S3 would cost, besides its requests.
     watching.opened = lambda *_: contextlib.nullcontext(places.Place(Distant(folder / "sweep", LATENCY), "aws", None))
-    cli.status(str(folder))
+    watching.status(str(folder))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 import nets
 from fashion import fashion_mnist
-from spotsweep.search.machine import keep_freed_memory
+from spotsweep.search.host import keep_freed_memory
 from spotsweep.spec.recipe import Recipe
 from spotsweep.spec.references import travelling_name
 from spotsweep.spec.shape import Shape

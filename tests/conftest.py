@@ -62,7 +62,7 @@ def prefect(home):
 @pytest.fixture
 def moto(tmp_path, monkeypatch):
     """A rehearsal of the test's own, which outlives the commands that use it."""
-    from spotsweep_flows.places import account
+    from spotsweep_flows.accounts import account
 
     monkeypatch.setenv("SPOTSWEEP_MOTO_HOME", str(tmp_path / "moto"))
     with account("moto", stack="spotsweep") as aws:

@@ -4,7 +4,7 @@ FROM ${BASE_IMAGE}
 
 COPY constraints.txt /tmp/constraints.txt
 RUN python3 -m pip install --no-cache-dir --constraint /tmp/constraints.txt \
-        boto3 numpy onnx onnxruntime optuna "psycopg[binary]" pydantic safetensors scipy timm torch \
+        boto3 joblib numpy onnx onnxruntime optuna "psycopg[binary]" pydantic safetensors scipy timm torch \
     && useradd --uid 1000 --create-home worker
 
 # There is no C compiler here for torch to call on, and botocore would ask for the role's credentials only once.

@@ -12,8 +12,10 @@ from typing import Any
 from spotsweep.errors import BadInput
 from spotsweep.evaluation.classifier import Classifier
 from spotsweep.evaluation.predict import load_classifier
+from spotsweep.records import is_tested
 from spotsweep.store import FolderStore, Store, copy_folder
-from spotsweep_flows.places import On, opened
+from spotsweep_flows.places import opened
+from spotsweep_flows.targets import On
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Result:
 
     @cached_property
     def classifier(self) -> Classifier:
-        if not (self.data["best"] or {}).get("test") or self.data["best"]["export_error"]:
+        if not is_tested(self.data) or self.data["best"]["export_error"]:
             raise BadInput(f"{self._store.url} has no model yet. Run the sweep to its end.")
         with tempfile.TemporaryDirectory() as scratch:
             copy_folder(self._store, FolderStore(scratch), "model")

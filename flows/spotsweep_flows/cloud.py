@@ -1,8 +1,12 @@
 """EC2 instances as a sweep's machines, on AWS or in the rehearsal."""
 
+import json
 import math
+import os
+import re
 import threading
 import time
+import uuid
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -18,16 +22,17 @@ from spotsweep_aws.ledger import Ledger
 from spotsweep_aws.offers import InstanceType, instance_types, machine_image
 from spotsweep_aws.orders import Plan
 from spotsweep_aws.reaper import reap
-from spotsweep_aws.rehearsal.connect import publisher
+from spotsweep_aws.rehearsal.connect import put_manifest
 from spotsweep_aws.s3 import S3Store
 from spotsweep_aws.secrets import delete_secret, put_secret
 from spotsweep_aws.site import Site
 from spotsweep_aws.slot import Slot
-from spotsweep_aws.stack import Stack
-from spotsweep_flows.display import say, warn
+from spotsweep_aws.stack import Stack, find_stack
+from spotsweep_flows.console import say, warn
 from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.machines import Tasks
-from spotsweep_flows.places import On
+from spotsweep_flows.places import key_name
+from spotsweep_flows.targets import On
 from spotsweep_worker import image
 from spotsweep_worker.boot import user_data
 
@@ -54,26 +59,34 @@ def worker_image(aws: Aws, stack: Stack, cloud: Cloud, types: list[InstanceType]
     if cloud.image:
         return registry.given_image(aws, stack, cloud.image)
 
-    def build(architecture: str, name: str, login: dict[str, str]) -> None:
+    def build(name: str, login: dict[str, str]) -> None:
         warn("Building and pushing the worker's image. The first time, that is several gigabytes.")
-        image.publish(architecture, name, login)
+        image.publish(types[0].architecture, name, login)
 
-    architecture = types[0].architecture
-    return registry.ensure_image(
-        aws, stack, image.content_tag(architecture), architecture, publisher(aws) if on == "moto" else build
-    )
+    publish = partial(put_manifest, aws) if on == "moto" else build
+    return registry.ensure_image(aws, stack, image.content_tag(types[0].architecture), publish)
 
 
 class Instances:
-    def __init__(self, aws: Aws, stack: Stack, on: On) -> None:
-        self._aws, self._stack, self._on = aws, stack, on
+    def __init__(self, aws: Aws, inputs: Inputs) -> None:
+        self._aws, self._inputs, self._on, self._cloud = aws, inputs, inputs.on, inputs.config.cloud
+        self._stack = find_stack(aws, self._cloud.stack)
         self._stopping, self._slots = threading.Event(), dict[int, Slot]()
-
-    def start(self, sweep: Sweep, inputs: Inputs) -> None:
-        self._sweep, self._inputs, self._cloud = sweep, inputs, sweep.spec.config.cloud
         if inputs.written_storage and self._stack.parameters["Network"] == "private":
             raise BadInput("search.storage: workers in a private network cannot reach it. Deploy with --subnets.")
-        self._site = site_of(sweep, self._aws, self._stack)
+        if self._on == "aws":
+            encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": self._stack.outputs["Key"]}
+            os.environ.setdefault("MLFLOW_S3_UPLOAD_EXTRA_ARGS", json.dumps(encryption))
+
+    def address(self, given: str | None) -> str:
+        """Of the sweep folder, where the instances may write."""
+        sweeps, name = f"{self._stack.url}/sweeps", key_name(self._inputs.config.name)
+        if given and not re.fullmatch(rf"{re.escape(sweeps)}/[\w.-]{{1,120}}", given, re.ASCII):
+            raise BadInput(f"--out: the stack {self._stack.name} runs sweeps in {sweeps}/NAME, not in {given}.")
+        return given or f"{sweeps}/{name}-{time.strftime('%Y%m%d')}-{uuid.uuid4().hex[:6]}"
+
+    def start(self, sweep: Sweep) -> None:
+        self._sweep, self._site = sweep, site_of(sweep, self._aws, self._stack)
 
     def preparations(self) -> Tasks:
         tasks = {"push the image": self._make_plan, "upload the data": self._upload} if self._sweep.pending() else {}

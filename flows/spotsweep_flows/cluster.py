@@ -13,7 +13,7 @@ from spotsweep.search.claims import MAX_CRASHES, Claims
 from spotsweep.sweep import Sweep
 from spotsweep_aws.s3 import S3Store
 from spotsweep_flows.cluster_task import Orders, work
-from spotsweep_flows.display import say
+from spotsweep_flows.console import say
 from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.machines import Tasks
 
@@ -21,26 +21,24 @@ STOP_SECONDS = 3
 
 
 class Cluster:
-    def __init__(self) -> None:
+    def __init__(self, inputs: Inputs) -> None:
         try:
             import ray
         except ImportError:
-            raise BadInput(
-                "--on ray needs Ray. Install spotsweep with its `ray` extra, here and on the cluster."
-            ) from None
+            raise BadInput("--on ray needs spotsweep's `ray` extra. Install it here and on the cluster.") from None
         try:
             ray.init("auto", log_to_driver=False, logging_level=logging.ERROR, ignore_reinit_error=True)
         except ConnectionError:
             raise BadInput("No Ray cluster answers. Run on one of its nodes, or set RAY_ADDRESS.") from None
         self._ray: Any = ray
         self._running: dict[Any, str] = {}  # The machine name of each Ray task.
-        self._crashes = 0
+        self._inputs, self._crashes = inputs, 0
         self._stopping, self._stop_key, self._has_run = threading.Event(), f"stops/{uuid.uuid4().hex}", False
 
-    def start(self, sweep: Sweep, inputs: Inputs) -> None:
-        self._sweep, self._inputs, self._claims = sweep, inputs, Claims(sweep.store)
-        self._claims.end_all_holders(sweep.pending() | sweep.pending(wrapping_up=True))  # Tasks die with their driver.
-        self._wrap_up_at = time.time() + 60 * (sweep.spec.config.search.max_minutes or float("inf"))
+    def start(self, sweep: Sweep) -> None:
+        self._sweep, self._claims = sweep, Claims(sweep.store)
+        self._claims.end_all_holders()  # Tasks die with their driver.
+        self._wrap_up_at = time.time() + sweep.spec.config.search.max_seconds
 
     def preparations(self) -> Tasks:
         return {"share the data": self._share} if self._sweep.pending() else {}
@@ -75,9 +73,8 @@ class Cluster:
         room = config.search.workers or int(resources["GPU"] if on_gpu else resources.get("CPU", 0) // threads) or 1
         pending = self._sweep.pending(wrapping_up=time.time() >= self._wrap_up_at)
         device = "cuda:0" if on_gpu else "cpu"  # Ray shows each task its own GPU alone.
-        orders = Orders(
-            self._sweep.store.url, self._stop_key, self._wrap_up_at, self._inputs.storage_url, device, threads
-        )
+        url, storage_url = self._sweep.store.url, self._inputs.storage_url
+        orders = Orders(url, self._stop_key, self._wrap_up_at, storage_url, device, threads)
         for _ in range(min(room, len(pending)) - len(self._running)):
             remote = self._ray.remote(num_cpus=threads, num_gpus=int(on_gpu), max_retries=0, max_calls=1)(work)
             machine = f"ray-{uuid.uuid4().hex[:12]}"

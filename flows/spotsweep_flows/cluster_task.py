@@ -31,9 +31,7 @@ def work(machine: str, orders: Orders) -> None:
 
     store = open_store(orders.url)
     if not store.get("sweep.json"):
-        raise SweepError(
-            f"A node of the cluster cannot see {store.url}. Give --out a shared disk, or an s3:// address."
-        )
+        raise SweepError(f"A Ray node cannot see {store.url}. Give --out a shared disk, or an s3:// address.")
     with tempfile.TemporaryDirectory() as scratch:
         disk = store.root if isinstance(store, FolderStore) else Path(scratch)
         if isinstance(store, S3Store):

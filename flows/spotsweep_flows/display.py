@@ -1,68 +1,22 @@
-"""What commands print. The user's own text is never read as markup."""
+"""Data, trials and results in words."""
 
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from typing import Any
 
-from rich.console import Console, Group, RenderableType
-from rich.table import Table
+from rich.console import Group, RenderableType
 
 from spotsweep.data.dataset import Summary
-from spotsweep.records import Trial
+from spotsweep.records import Trial, is_tested
 from spotsweep.sweep import Sweep
 from spotsweep.wording import describe, duration
+from spotsweep_flows.console import say, show, table
 
-console = Console(markup=False, highlight=False, emoji=False)
-errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
-if not console.is_terminal:
-    console.width = 1000  # Logs wrap by themselves.
-
-
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
-
-
-def say(text: str) -> None:
-    console.print(printable(text), soft_wrap=True)
-
-
-def warn(text: str) -> None:
-    errors.print(printable(text), soft_wrap=True)
-
-
-@contextmanager
-def counting(what: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal; otherwise a line every ten seconds."""
-    from rich.progress import Progress
-
-    said_at = time.monotonic()
-    with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
-        task = bar.add_task(what, visible=False)
-
-        def progress(done: int, total: int) -> None:
-            nonlocal said_at
-            bar.update(task, completed=done, total=total, visible=True)
-            if not errors.is_terminal and time.monotonic() > said_at + 10:
-                said_at = time.monotonic()
-                warn(f"{what}: {done:,} of {total:,}")
-
-        yield progress
-
-
-def show(renderable: RenderableType) -> None:
-    if console.is_terminal:
-        console.print(renderable)
-    else:
-        for line in console.render_lines(renderable, pad=False):
-            say("".join(segment.text for segment in line).rstrip())
-
-
-def table(header: list[str], rows: list[list[Any]]) -> Table:
-    built = Table(*header, box=None, pad_edge=False)
-    for row in rows:
-        built.add_row(*(printable(str(cell)) for cell in row))
-    return built
+ENDINGS = {
+    "finished": "has finished",
+    "budget": "was stopped by its budget",
+    "cancelled": "was cancelled",
+    "failed": "has failed",
+}
 
 
 def describe_data(data: Summary, *, by_class: bool = False) -> None:
@@ -88,15 +42,16 @@ def leaderboard(sweep: Sweep, trials: dict[int, Trial], rows: int = 10) -> Rende
     wrecked = [trial for trial in trials.values() if trial.error]
     shown = (sweep.ranked(trials, "complete") + sweep.ranked(trials, "pruned") + wrecked)[:rows] + running[:rows]
     header = ["trial", "state", f"val {sweep.header.objective.metric}", "epochs", "settings"]
-    lines = [
-        [t.number, t.state, "" if t.score is None else f"{t.score:.4f}", t.epochs, describe(t.params)] for t in shown
-    ]
+    lines = [[t.number, t.state, score_of(t), t.epochs, describe(t.params)] for t in shown]
     return Group(table(header, lines)) if lines else Group()
 
 
+def score_of(trial: Trial) -> str:
+    return "" if trial.score is None else f"{trial.score:.4f}"
+
+
 def progress_line(sweep: Sweep, trials: dict[int, Trial], *, is_running: bool) -> str:
-    total, left = len(sweep.spec.plan), sweep.unfinished(trials)
-    line = f"{total - len(left)} of {total} trials done"
+    line, left = sweep.progress(trials), sweep.unfinished(trials)
     if is_running and not left:
         return f"{line}; testing the winner"
     seconds = _seconds_left(sweep, trials, left) if is_running else None
@@ -132,13 +87,16 @@ def cloud_line(cloud: dict[str, Any]) -> str:
     )
 
 
-def describe_result(sweep: Sweep, result: dict[str, Any]) -> None:
-    show(leaderboard(sweep, sweep.trials()))
+def result_lines(result: dict[str, Any]) -> Iterator[str]:
     if best := result["best"]:
-        say(f"Best: trial {best['number']}. {describe(best['params'])}".strip())
-        if "test" in best:
-            say(test_line(result))
-        if best.get("export_error"):
-            say(f"It could not be exported, so there is no model to serve: {best['export_error']}")
+        yield f"Best: trial {best['number']}. {describe(best['params'])}".strip()
+    if is_tested(result):
+        yield test_line(result)
+        if best["export_error"]:
+            yield f"It could not be exported, so there is no model to serve: {best['export_error']}"
     if result["cloud"]:
-        say(cloud_line(result["cloud"]))
+        yield cloud_line(result["cloud"])
+
+
+def summary(name: str, result: dict[str, Any]) -> str:
+    return "\n".join([f"The sweep {name} {ENDINGS[result['status']]}.", *result_lines(result)])

@@ -11,12 +11,13 @@ from spotsweep.hashing import digest
 from spotsweep.home import home
 from spotsweep.store import FolderStore, Store
 from spotsweep_aws.s3 import S3Store
-from spotsweep_aws.stack import find_stack
-from spotsweep_flows.inputs import Inputs, fetch
+from spotsweep_flows.accounts import deployed, fetch
+from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.notify import notifying
-from spotsweep_flows.places import On, account
-from spotsweep_flows.request import Request, key_name
+from spotsweep_flows.places import key_name
+from spotsweep_flows.request import Request
 from spotsweep_flows.running import run_sweep
+from spotsweep_flows.targets import ON_EC2, On
 
 PLACEMENTS = "placements.json"
 
@@ -30,16 +31,14 @@ def firing(spec: str, on: On, out: str | None, stack: str) -> None:
     with ExitStack() as resources:
         with notifying(inputs):
             shared: Store = FolderStore(folder)
-            if on in ("aws", "moto"):
-                aws = resources.enter_context(account(on, config.cloud.region, config.cloud.stack))
-                found = find_stack(aws, config.cloud.stack)
+            if on in ON_EC2:
+                aws, found = resources.enter_context(deployed(on, config.cloud.region, config.cloud.stack))
                 shared, bucket = S3Store(f"{found.url}/schedules/{name}", aws), found.url
             inputs.placed = json.loads(shared.get(PLACEMENTS) or '{"splits": {}}')["splits"]
             splits = inputs.placed | inputs.data.manifest.placements()
             shared.put(PLACEMENTS, json.dumps({"format": 1, "splits": splits}).encode())
-        sweep = (
-            f"{name}-{digest(inputs.spec.identity, len(inputs.spec.plan), inputs.code, inputs.data.summary.hash)[:10]}"
-        )
+        identity = digest(inputs.spec.identity, len(inputs.spec.plan), inputs.code, inputs.data.summary.hash)
+        sweep = f"{name}-{identity[:10]}"
         result = run_sweep(Request(inputs, folder / sweep, bucket and f"{bucket}/sweeps/{sweep}", promote=True))
     if result["status"] != "finished":
         raise SweepError(f"The sweep ended as {result['status']}.")

@@ -14,9 +14,9 @@ from spotsweep.evaluation.outputs import save_outputs, save_result
 from spotsweep.store import FolderStore
 from spotsweep.sweep import Sweep
 from spotsweep.tracking.tracker import Tracker
-from spotsweep_flows.display import say
+from spotsweep_flows.console import say
+from spotsweep_flows.display import summary
 from spotsweep_flows.machines import Machines, Tasks
-from spotsweep_flows.notify import summary
 from spotsweep_flows.request import Request
 
 if TYPE_CHECKING:

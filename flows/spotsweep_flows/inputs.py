@@ -8,15 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from spotsweep.errors import BadInput, SweepError
-from spotsweep.hashing import digest
-from spotsweep.home import home
-from spotsweep.records import Objective
+from spotsweep.objective import Objective
 from spotsweep.search.preflight import pretrained_weights, try_models, user_code
 from spotsweep.spec.load import blaming, load
 from spotsweep.spec.locate import locate
 from spotsweep.spec.spec import Spec
-from spotsweep_flows.display import counting
-from spotsweep_flows.places import On, account
+from spotsweep_flows.console import counting
+from spotsweep_flows.targets import On
 
 if TYPE_CHECKING:
     from spotsweep.data.listing import Listing
@@ -37,11 +35,21 @@ class Inputs:
     @property
     def storage_url(self) -> str | None:
         """With its password, which the spec no longer has."""
-        return self.written_storage and re.sub(
-            r"\$\{(\w+)\}", lambda name: self.variable("search.storage", name[1]), self.written_storage
-        )
+        written = self.written_storage
+        return written and re.sub(r"\$\{(\w+)\}", lambda name: self._variable("search.storage", name[1]), written)
 
-    def variable(self, key: str, name: str) -> str:
+    @property
+    def webhook_url(self) -> str | None:
+        name = self.config.notify.webhook_env
+        if (url := name and self._variable("notify.webhook_env", name)) and not url.startswith(("https://", "http://")):
+            raise BadInput(f"{self.path}: notify.webhook_env: {name} must hold an https:// URL.")
+        return url
+
+    def check_variables(self) -> None:
+        """Raises if one that the file names is not set."""
+        _ = self.storage_url, self.webhook_url
+
+    def _variable(self, key: str, name: str) -> str:
         if not (value := os.environ.get(name)):
             raise BadInput(f"{self.path}: {key}: the environment variable {name} is not set. Set it.")
         return value
@@ -51,7 +59,12 @@ class Inputs:
         from spotsweep.data.sources import read_source
 
         with blaming(self.path):
-            return read_source(self.config.data, lambda url: fetch(url, self.on, self.config.cloud.stack))
+            return read_source(self.config.data, self._fetch)
+
+    def _fetch(self, url: str) -> Path:
+        from spotsweep_flows.accounts import fetch
+
+        return fetch(url, self.on, self.config.cloud.stack)
 
     @cached_property
     def data(self) -> "Prepared":
@@ -72,10 +85,3 @@ class Inputs:
         if error and strict:
             raise SweepError(f"No model of this sweep can be built. {error}")
         return weights
-
-
-def fetch(url: str, on: On, stack: str) -> Path:
-    from spotsweep_aws.s3 import S3Store
-
-    with account(on, stack=stack) as aws:
-        return S3Store(url, aws).fetch(home("cache", "s3", digest(url, on == "moto")))

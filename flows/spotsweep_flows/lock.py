@@ -1,13 +1,13 @@
 """One run at a time in a folder."""
 
-import fcntl
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from spotsweep.errors import BadInput
+from spotsweep.locks import holding
 from spotsweep.store import FolderStore
 from spotsweep_flows.places import POINTER
 
@@ -21,28 +21,17 @@ def locked(folder: Path) -> Iterator[int]:
     if folder.exists() and not is_ours and (not folder.is_dir() or any(folder.iterdir())):
         raise BadInput(f"--out: {folder} holds other files. Give a new or an empty folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / LOCK).open("w") as lock:
-        deadline = time.monotonic() + LOCK_WAIT_SECONDS
-        while not _try_lock(lock.fileno()):
-            if time.monotonic() > deadline:
-                raise BadInput(
-                    f"Another run is using {folder}. Follow it with `spotsweep status`, or choose another --out."
-                )
-            time.sleep(0.1)
+    with ExitStack() as stack:
+        lock = _wait_for(folder, stack)
         shutil.rmtree(folder / FolderStore.STAGING, ignore_errors=True)
-        yield lock.fileno()
+        yield lock
 
 
-def is_busy(folder: Path) -> bool:
-    if not (folder / LOCK).exists():
-        return False
-    with (folder / LOCK).open() as lock:
-        return not _try_lock(lock.fileno(), fcntl.LOCK_SH)
-
-
-def _try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
-    try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def _wait_for(folder: Path, stack: ExitStack) -> int:
+    deadline = time.monotonic() + LOCK_WAIT_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            return stack.enter_context(holding(folder / LOCK, wait=False))
+        except BlockingIOError:
+            time.sleep(0.1)
+    raise BadInput(f"Another run is using {folder}. Follow it with `spotsweep status`, or choose another --out.")

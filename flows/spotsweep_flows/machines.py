@@ -11,7 +11,7 @@ Tasks = dict[str, Callable[[], None]]  # By the names that Prefect shows.
 
 
 class Machines(Protocol):
-    def start(self, sweep: Sweep, inputs: Inputs) -> None:
+    def start(self, sweep: Sweep) -> None:
         """Whatever need not wait for Prefect to boot."""
 
     def preparations(self) -> Tasks:
@@ -28,12 +28,12 @@ class Machines(Protocol):
 
 
 class ThisComputer:
-    def __init__(self, lock: int) -> None:
-        self._machine, self._is_started = LocalMachine(lock), False
+    def __init__(self, inputs: Inputs, lock: int) -> None:
+        self._inputs, self._machine, self._is_started = inputs, LocalMachine(lock), False
 
-    def start(self, sweep: Sweep, inputs: Inputs) -> None:
+    def start(self, sweep: Sweep) -> None:
         if sweep.pending():
-            self._machine.start(sweep, inputs.data.dataset.folder, inputs.storage_url)
+            self._machine.start(sweep, self._inputs.data.dataset.folder, self._inputs.storage_url)
             self._is_started = True
         else:
             self.stop()

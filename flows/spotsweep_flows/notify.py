@@ -6,34 +6,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from spotsweep.errors import BadInput, explain
-from spotsweep.wording import describe
-from spotsweep_flows.display import cloud_line, test_line, warn
+from spotsweep.errors import explain
+from spotsweep_flows.console import warn
+from spotsweep_flows.display import summary
 from spotsweep_flows.inputs import Inputs
 
-ENDINGS = {
-    "finished": "has finished",
-    "budget": "was stopped by its budget",
-    "cancelled": "was cancelled",
-    "failed": "has failed",
-}
-
-
-def summary(name: str, result: dict[str, Any]) -> str:
-    lines, best = [f"The sweep {name} {ENDINGS[result['status']]}."], result["best"] or {}
-    lines += [f"Best: trial {best['number']}. {describe(best['params'])}".strip()] if best else []
-    lines += [test_line(result)] if "test" in best else []
-    lines += [cloud_line(result["cloud"])] if result["cloud"] else []
-    return "\n".join(lines)
+FIELDS = ("status", "best", "cloud", "mlflow")  # Of result.json.
 
 
 @contextmanager
 def notifying(inputs: Inputs) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Posts a failure by itself. Call what it yields with any other result."""
-    name, variable = inputs.config.name, inputs.config.notify.webhook_env
-    url = variable and inputs.variable("notify.webhook_env", variable)
-    if url and not url.startswith(("https://", "http://")):
-        raise BadInput(f"{inputs.path}: notify.webhook_env: {variable} must hold an https:// URL.")
+    name, variable, url = inputs.config.name, inputs.config.notify.webhook_env, inputs.webhook_url
 
     def post(text: str, **fields: Any) -> None:
         # Slack and its like read `text`, in which < and & are markup.
@@ -46,9 +30,7 @@ def notifying(inputs: Inputs) -> Iterator[Callable[[dict[str, Any]], None]]:
             warn(f"The webhook in {variable} could not be called: {getattr(error, 'code', type(error).__name__)}.")
 
     try:
-        yield lambda result: post(
-            summary(name, result), **{key: result[key] for key in ("status", "best", "cloud", "mlflow")}
-        )
+        yield lambda result: post(summary(name, result), **{key: result[key] for key in FIELDS})
     except Exception as error:
-        post(f"The sweep {name} {ENDINGS['failed']}: {explain(error)}", status="failed")
+        post(f"The sweep {name} has failed: {explain(error)}", status="failed")
         raise

@@ -1,21 +1,18 @@
 """From what the user types for a sweep to its folder, wherever that lives."""
 
 import json
-import os
+import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Any
 
-from spotsweep.home import home
 from spotsweep.store import FolderStore, Store
-from spotsweep_flows.services import service
+from spotsweep_flows.services import is_up
+from spotsweep_flows.targets import ON_EC2, On, rehearsal_folder
 
-if TYPE_CHECKING:
-    from spotsweep_aws.account import Aws
-
-On = Literal["local", "moto", "aws", "ray"]
 POINTER = "remote.json"  # In the local folder of a sweep that lives in S3.
 
 
@@ -26,26 +23,16 @@ class Place:
     folder: FolderStore | None  # Where the user finds the results, if the sweep was given by its local folder.
     region: str | None = None
 
+    def spending(self) -> dict[str, Any] | None:
+        """The `cloud` of result.json, as it stands now."""
+        if self.on not in ON_EC2:
+            return None
+        from spotsweep_aws.budget import spending
+        from spotsweep_aws.ledger import Ledger
 
-def rehearsal_folder() -> Path:
-    return Path(os.environ.get("SPOTSWEEP_MOTO_HOME") or home("moto")).resolve()
-
-
-@contextmanager
-def account(on: On, region: str | None = None, stack: str | None = None, reclaims: int = 0) -> Iterator["Aws"]:
-    """The user's AWS account; or the rehearsal's, in which `stack` is deployed anew, since moto forgets it."""
-    if on != "moto":
-        from spotsweep_aws.account import Aws
-
-        yield Aws.connect(region)
-        return
-    with service("moto", rehearsal_folder()) as url:
-        from spotsweep_aws.rehearsal.connect import connect, ensure_stack
-
-        aws = connect(url, reclaims)
-        if stack:
-            ensure_stack(aws, stack, rehearsal_folder())
-        yield aws
+        cloud = {"on": self.on, **spending(Ledger(self.store).launches(), time.time())}
+        has_ended = self.on == "moto" and not is_up(rehearsal_folder())  # And its instances with it.
+        return cloud | {"running": 0} if has_ended else cloud
 
 
 @contextmanager
@@ -60,8 +47,17 @@ def opened(address: str, on: On = "aws", *, writing: bool = False) -> Iterator[P
     if on == "moto" and not writing:  # Its buckets are on this disk, so it need not be started.
         yield Place(FolderStore(rehearsal_folder() / "buckets" / address.removeprefix("s3://")), on, folder)
         return
-    from spotsweep_aws.rehearsal.strict import BUCKET_PREFIX
-    from spotsweep_aws.s3 import S3Store
+    from spotsweep_flows.accounts import in_s3
 
-    with account(on, region, address.split("/")[2].removeprefix(BUCKET_PREFIX)) as aws:
-        yield Place(S3Store(address, aws), on, folder, region)
+    with in_s3(address, on, region) as store:
+        yield Place(store, on, folder, region)
+
+
+def results_folder(address: str) -> Path:
+    """Where the results of a sweep that was given by its s3:// address are copied."""
+    return Path("runs", address.rstrip("/").rpartition("/")[2])
+
+
+def key_name(name: str) -> str:
+    """A sweep's name as S3 keys and EC2 tags can hold it."""
+    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)

@@ -10,8 +10,9 @@ from rich.live import Live
 
 from spotsweep.records import Trial
 from spotsweep.sweep import Sweep
-from spotsweep.wording import describe
-from spotsweep_flows.display import console, leaderboard, progress_line, say
+from spotsweep.wording import counted, describe
+from spotsweep_flows.console import console, say
+from spotsweep_flows.display import leaderboard, progress_line
 
 HEARTBEAT_SECONDS = 60
 SUMMARY_SECONDS = 30
@@ -57,5 +58,5 @@ def showing(sweep: Sweep, poll_seconds: float, *, keep_summary: bool = False) ->
 
 
 def _outcome(trial: Trial) -> str:
-    what = trial.error or f"{trial.score:.4f} after {trial.epochs} epochs."
+    what = trial.error or f"{trial.score:.4f} after {counted(trial.epochs, 'epoch')}."
     return f"Trial {trial.number} {trial.state}: {what} {describe(trial.params)}".strip()

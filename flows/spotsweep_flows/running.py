@@ -5,11 +5,13 @@ from contextlib import ExitStack
 from typing import Any
 
 from spotsweep.errors import SweepError
+from spotsweep.records import is_tested
 from spotsweep.store import Store
 from spotsweep.sweep import Sweep
 from spotsweep.tracking.server import is_own
 from spotsweep.tracking.tracker import Tracker
-from spotsweep_flows.display import describe_data, describe_result, say
+from spotsweep_flows.console import say, show
+from spotsweep_flows.display import describe_data, leaderboard, result_lines
 from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.lock import locked
 from spotsweep_flows.notify import notifying
@@ -21,12 +23,13 @@ from spotsweep_flows.request import Request
 def run_sweep(request: Request) -> dict[str, Any]:
     """Returns result.json, unless every trial has failed."""
     inputs = request.inputs
+    inputs.check_variables()
     with notifying(inputs) as notify, locked(request.folder) as lock, ExitStack() as stack:
         prefect_url = stack.enter_context(prefect_api())
         store, machines = request.open(lock, stack)
         stack.callback(machines.stop)
         sweep = _begin(inputs, store)
-        machines.start(sweep, inputs)
+        machines.start(sweep)
         tracker = Tracker(sweep, say)
         try:
             with showing(sweep, 3 if inputs.on == "aws" else 1, keep_summary=True), reporting_to(prefect_url):
@@ -42,29 +45,28 @@ def run_sweep(request: Request) -> dict[str, Any]:
 
 
 def _begin(inputs: Inputs, store: Store) -> Sweep:
-    from spotsweep.evaluation.decision import too_few_images
-
     describe_data(inputs.data.summary)
     is_new = store.get("sweep.json") is None
     for name, weights in inputs.try_models(strict=inputs.on != "local").items() if is_new else ():
         store.put(f"files/{name}", weights)
     sweep = Sweep.begin(store, inputs.spec, inputs.data, inputs.code)
-    if warning := too_few_images(sweep.header.objective, sweep.header.data):
+    if warning := sweep.header.objective.too_few_images(sweep.header.data):
         say(warning)
     store.delete("cancel")
-    done = len(sweep.spec.plan) - len(sweep.unfinished(sweep.trials()))
-    say(f"{'Starting' if is_new else 'Resuming'} {inputs.config.name}: {done} of {len(sweep.spec.plan)} trials done.")
+    say(f"{'Starting' if is_new else 'Resuming'} {inputs.config.name}: {sweep.progress(sweep.trials())}.")
     return sweep
 
 
 def _sign_off(request: Request, sweep: Sweep, result: dict[str, Any]) -> None:
-    describe_result(sweep, result)
+    show(leaderboard(sweep, sweep.trials()))
+    for line in result_lines(result):
+        say(line)
     if result["status"] == "failed":
         errors = [trial["error"] for trial in result["trials"] if trial["error"]] or ["they were all pruned."]
         raise SweepError(f"No trial was completed. The commonest cause: {max(errors, key=errors.count)}")
     if result["status"] == "finished":
         shutil.rmtree(request.folder / ".scratch", ignore_errors=True)
-    if "test" in (result["best"] or {}):
+    if is_tested(result):
         say(f"Report: {request.folder / 'report.html'}")
     say(f"MLflow: {'run `spotsweep ui`' if is_own() else result['mlflow']['tracking_uri']}")
     if result["status"] == "budget":

@@ -1,6 +1,5 @@
 """Servers on loopback that commands share, and that end with the last of them, even if that one is killed."""
 
-import fcntl
 import os
 import signal
 import socket
@@ -11,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from spotsweep.locks import holding, is_held
+
 
 @contextmanager
 def service(kind: str, folder: Path) -> Iterator[str]:
@@ -18,19 +19,21 @@ def service(kind: str, folder: Path) -> Iterator[str]:
     folder.mkdir(parents=True, exist_ok=True)
     process = None
     try:
-        with (folder / "users.lock").open("w") as users:
-            fcntl.flock(users, fcntl.LOCK_SH)
-            with (folder / "start.lock").open("w") as start, (folder / "alive.lock").open("w") as alive:
-                fcntl.flock(start, fcntl.LOCK_EX)
-                with suppress(BlockingIOError):
-                    fcntl.flock(alive, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    process = _start(kind, folder, alive.fileno())
+        with holding(folder / "users.lock", shared=True):
+            with holding(folder / "start.lock"):
+                with suppress(BlockingIOError), holding(folder / "alive.lock", wait=False) as alive:
+                    process = _start(kind, folder, alive)
                 url = (folder / "url").read_text()
             yield url
     finally:
         if process:
             with suppress(subprocess.TimeoutExpired):  # Another command is still using it.
                 process.wait(0.5)
+
+
+def is_up(folder: Path) -> bool:
+    with holding(folder / "start.lock"):  # Or looking would keep another command from starting it.
+        return is_held(folder / "alive.lock")
 
 
 def _start(kind: str, folder: Path, alive: int) -> subprocess.Popen[bytes]:
@@ -48,8 +51,7 @@ def _start(kind: str, folder: Path, alive: int) -> subprocess.Popen[bytes]:
 
 
 def _end_when_unused(folder: Path) -> None:
-    with (folder / "users.lock").open("w") as users:
-        fcntl.flock(users, fcntl.LOCK_EX)
+    with holding(folder / "users.lock"):
         os.killpg(0, signal.SIGKILL)
 
 

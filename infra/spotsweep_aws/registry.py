@@ -7,8 +7,8 @@ from spotsweep_aws.account import Aws
 from spotsweep_aws.errors import BadSetup, ignoring
 from spotsweep_aws.stack import Stack
 
-# Builds the worker's image for an architecture, and pushes it under a name with a user name and a password.
-Publish = Callable[[str, str, dict[str, str]], None]
+# Builds the worker's image, and pushes it under a name with a user name and a password.
+Publish = Callable[[str, dict[str, str]], None]
 
 
 def find_image(aws: Aws, stack: Stack, version: str) -> str | None:
@@ -28,14 +28,14 @@ def given_image(aws: Aws, stack: Stack, name: str) -> str:
     raise BadSetup(f"cloud.image: {name} is not in {stack.outputs['Repository']}. `spotsweep push` puts one there.")
 
 
-def ensure_image(aws: Aws, stack: Stack, tag: str, architecture: str, publish: Publish) -> str:
+def ensure_image(aws: Aws, stack: Stack, tag: str, publish: Publish) -> str:
     if found := find_image(aws, stack, tag):
         return found
 
     token = aws.client("ecr").get_authorization_token()["authorizationData"][0]["authorizationToken"]
     user, _, password = base64.b64decode(token).decode().partition(":")
     try:
-        publish(architecture, f"{stack.outputs['Repository']}:{tag}", {"username": user, "password": password})
+        publish(f"{stack.outputs['Repository']}:{tag}", {"username": user, "password": password})
     except Exception:
         if not find_image(aws, stack, tag):  # Otherwise another controller pushed the same contents first.
             raise

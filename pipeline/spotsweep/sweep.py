@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Self
 from spotsweep import __version__
 from spotsweep.data.dataset import Manifest
 from spotsweep.errors import BadInput
-from spotsweep.records import Final, FinalOutcome, Header, Objective, Trial
+from spotsweep.objective import Objective
+from spotsweep.records import Final, FinalOutcome, Header, Trial
 from spotsweep.spec.spec import Spec
 from spotsweep.store import Store, put_many, read, read_many
 from spotsweep.wording import counted

@@ -18,8 +18,8 @@ from spotsweep_aws import deadman, reaper
 from spotsweep_aws.ledger import Ledger
 from spotsweep_aws.s3 import S3Store
 from spotsweep_aws.stack import find_stack
+from spotsweep_flows.accounts import account
 from spotsweep_flows.inputs import Inputs
-from spotsweep_flows.places import account
 from spotsweep_flows.request import Request
 from support import (
     SPOTSWEEP,

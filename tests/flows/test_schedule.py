@@ -11,15 +11,16 @@ from ruamel.yaml import YAML
 
 from policy import denied, recorded, recording
 from spotsweep.errors import BadInput
+from spotsweep.spec.config import Schedule
 from spotsweep.sweep import Sweep
 from spotsweep.tracking.server import connect
 from spotsweep_aws import reaper
 from spotsweep_aws.s3 import S3Store
 from spotsweep_aws.stack import deploy, find_stack
+from spotsweep_flows.cron import firings_in_a_month
 from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.request import Request
 from spotsweep_flows.running import run_sweep
-from spotsweep_flows.schedule import firings_in_a_month
 from support import (
     ROOT,
     SPOTSWEEP,
@@ -80,7 +81,7 @@ def test_a_served_schedule_trains_only_on_new_data_and_keeps_its_splits(here, ap
     write_photos(here / "photos", count=20)
     spec = write_spec(here, "served", data={"source": "photos"}, optimizer={}, schedule=YEARLY)
     with started(*SPOTSWEEP, "schedule", spec, "--on", "moto", env=QUICK) as server:
-        assert "up to 1 times in a month, and can cost at most $10.00" in server.stdout.readline()
+        assert "up to 1 time in a month, and can cost at most $10.00" in server.stdout.readline()
         assert [ending(api, fire(api, "served")) for _ in range(2)] == ["COMPLETED"] * 2
         write_photos(here / "photos", count=20, start=20)
         assert ending(api, fire(api, "served")) == "COMPLETED"
@@ -178,10 +179,9 @@ def test_the_sweep_workflow_refuses_to_start_without_a_remote_mlflow():
     ("cron", "count"),
     [("0 2 * * *", 31), ("*/30 * * * 1", 240), ("0 0 1 * *", 2), ("61 * * * *", None), ("daily", None)],
 )
-def test_firings_in_the_busiest_month(here, cron, count):
-    inputs = Inputs(write_spec(here, schedule={"cron": cron}), [], "local")
+def test_firings_in_the_busiest_month(cron, count):
     if count:
-        assert firings_in_a_month(inputs) == count
+        assert firings_in_a_month(Schedule(cron=cron)) == count
     else:
         with pytest.raises(BadInput, match=r"schedule\.cron"):
-            firings_in_a_month(inputs)
+            firings_in_a_month(Schedule(cron=cron))

@@ -14,7 +14,7 @@ from spotsweep.evaluation.decision import Judge, fit_calibration, misses_allowed
 from spotsweep.evaluation.intervals import bootstrap, class_intervals, mean_interval, wilson
 from spotsweep.evaluation.spreadsheet import write_rows
 from spotsweep.evaluation.verdict import verdict
-from spotsweep.records import Objective
+from spotsweep.objective import Objective
 from spotsweep.spec.recipe import Recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # scikit-learn, about absent classes.

@@ -1,20 +1,14 @@
 """Clients that reach the rehearsal and nothing else."""
 
-import fcntl
 import json
 import os
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import boto3
 import botocore.session
 
 from spotsweep_aws.account import Aws, Timing
-from spotsweep_aws.errors import BadSetup
-from spotsweep_aws.registry import Publish
 from spotsweep_aws.rehearsal.strict import Strict
-from spotsweep_aws.stack import deploy, find_stack
 
 REGION = "us-east-1"
 TIMING = Timing(poll=0.4, visible=5, shortest_launch=5, boot=300, shutdown=4, volume_linger=600, capacity=30, outage=20)
@@ -33,15 +27,6 @@ def connect(endpoint: str, reclaims: int = 0) -> Aws:
     return Aws(session, TIMING, endpoint)
 
 
-def ensure_stack(aws: Aws, name: str, folder: Path) -> None:
-    with (folder / "deploy.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
-            find_stack(aws, name)
-        except BadSetup:
-            deploy(aws, name, {}, {})
-
-
 def instance_environment(endpoint: str, instance: str) -> dict[str, str]:
     """For a process that plays an instance. Its access key tells the server which one."""
     return {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | {
@@ -57,12 +42,8 @@ def instance_environment(endpoint: str, instance: str) -> dict[str, str]:
     }
 
 
-def publisher(aws: Aws) -> Publish:
-    """moto has no registry, and a rehearsal needs no container engine: only a manifest is stored."""
-    return partial(_put_manifest, aws)
-
-
-def _put_manifest(aws: Aws, architecture: str, name: str, login: dict[str, str]) -> None:
+def put_manifest(aws: Aws, name: str, login: dict[str, str]) -> None:
+    """In place of a push: moto has no registry, and a rehearsal needs no container engine."""
     repository, _, tag = name.partition("/")[2].partition(":")
     manifest = {
         "schemaVersion": 2,

@@ -7,11 +7,9 @@ from functools import cache
 
 import numpy as np
 
-from spotsweep.data.dataset import Summary
 from spotsweep.evaluation import metrics
-from spotsweep.records import Objective
+from spotsweep.objective import RISK, Objective
 
-RISK = 0.05  # That a working point misses its target.
 MARGIN = 1e-4  # Keeps the image that set a threshold on its side of it, whatever the runtime's rounding.
 CALIBRATION_VALUES = 2_000_000  # Of the logits; plenty for two numbers.
 
@@ -56,9 +54,9 @@ class Judge:
         """The served model's; or, when `choosing`, the one under which epochs and trials are compared."""
         objective, log_prior = self.objective, np.log(np.array(self.train_counts) / sum(self.train_counts))
         offset = log_prior * (self.balance != "none" and fit_calibration(val_logits, self.val_labels, log_prior)[1])
-        if not (objective.min_recall or objective.max_fpr):
+        if not objective.has_working_point:
             return Rule(objective.positive, offset - log_prior * (objective.metric == "balanced_accuracy"), offset)
-        guarded, error, needed = _guarantee(objective)
+        guarded, error, needed = objective.guarantee()
         leads = (val_logits[:, guarded] - val_logits[:, 1 - guarded])[self.val_labels == guarded]
         if len(leads) >= 2 * needed:  # The search favours lucky thresholds, so the served one is set on other images.
             leads = leads[choosing::2]
@@ -70,37 +68,12 @@ class Judge:
         return 0.0 if math.isnan(score) else self.objective.sign * score
 
 
-def _guarantee(objective: Objective) -> tuple[int, float, int]:
-    """The class whose error rate a working point bounds, the bound, and the fewest images that can show it."""
-    positive = objective.positive or 0
-    guarded = positive if objective.min_recall else 1 - positive
-    error = 1 - objective.min_recall if objective.min_recall else objective.max_fpr or 0
-    return guarded, error, math.ceil(math.log(RISK) / math.log(1 - error))
-
-
 @cache
 def misses_allowed(images: int, error: float) -> int:
     """The most errors among so many images that still show a rate under `error`, one-sided. -1 if none would."""
     from scipy.stats import binom
 
     return int(np.searchsorted(binom.cdf(np.arange(images), images, error), RISK, "right")) - 1
-
-
-def too_few_images(objective: Objective, data: Summary) -> str | None:
-    """Why the working point's target cannot be shown on this validation split, if it cannot."""
-    if not (objective.min_recall or objective.max_fpr):
-        return None
-    guarded, _, needed = _guarantee(objective)
-    if (have := data.counts["val"][guarded]) >= 2 * needed:
-        return None
-    target = f"min_recall {objective.min_recall}" if objective.min_recall else f"max_fpr {objective.max_fpr}"
-    count = f"validation images of {data.classes[guarded]}, and there are {have}"
-    if have < needed:
-        return f"{target} cannot be shown: that takes {needed} {count}. The threshold promises nothing."
-    return (
-        f"{target} is less than 95% sure, because the images that set the threshold also choose the winner. "
-        f"Keeping the two apart takes {2 * needed} {count}."
-    )
 
 
 def fit_calibration(logits: np.ndarray, labels: np.ndarray, log_prior: np.ndarray | float = 0) -> tuple[float, float]:

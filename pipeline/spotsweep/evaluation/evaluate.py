@@ -13,7 +13,8 @@ from spotsweep.evaluation import metrics
 from spotsweep.evaluation.classifier import calibrated, combine
 from spotsweep.evaluation.decision import Judge, Rows, fit_calibration
 from spotsweep.evaluation.intervals import RESAMPLES, bootstrap, class_intervals, mean_interval, widest, wilson
-from spotsweep.records import Final, FinalOutcome, Objective, Trial
+from spotsweep.objective import Objective
+from spotsweep.records import Final, FinalOutcome, Trial
 from spotsweep.store import read
 from spotsweep.sweep import Sweep
 

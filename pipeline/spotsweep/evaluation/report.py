@@ -13,7 +13,6 @@ from sklearn.ensemble import RandomForestRegressor
 from sklearn.feature_extraction import DictVectorizer
 
 from spotsweep.evaluation import charts, metrics
-from spotsweep.evaluation.decision import too_few_images
 from spotsweep.evaluation.evaluate import Evaluation
 from spotsweep.evaluation.verdict import verdict
 from spotsweep.records import Trial
@@ -49,7 +48,7 @@ def render_report(evaluation: Evaluation, result: dict[str, Any], best_yaml: str
         states=Counter(trial.state for trial in trials.values()),
         training_seconds=sum(trial.seconds for trial in trials.values()),
         elapsed_seconds=max(trial.ended or trial.started for trial in trials.values()) - sweep.header.created,
-        warning=too_few_images(evaluation.objective, evaluation.data),
+        warning=evaluation.objective.too_few_images(evaluation.data),
         varied=varied,
         uniform={key for key, axis in axes(sweep.spec.space) if isinstance(axis, Range) and axis.kind != "log"},
         importance=_importance(scored, varied),

@@ -28,11 +28,12 @@ class Claims:
         self._store = store
         self._owners: dict[str, str] = {}
 
-    def survey(self, tasks: Iterable[str]) -> dict[str, Standing]:
+    def survey(self, tasks: Iterable[str] | None = None) -> dict[str, Standing]:
+        """Of these tasks, or of all that have ever been claimed."""
         claims: dict[str, list[str]] = defaultdict(list)
         for key in self._store.list("claims"):
             claims[key.removeprefix("claims/").rpartition(".")[0]].append(key)
-        wanted = {task: claims[task] for task in tasks}
+        wanted = {task: claims[task] for task in (claims if tasks is None else tasks)}
         unread = [key for keys in wanted.values() for key in keys if key not in self._owners]
         self._owners |= zip(unread, map(bytes.decode, read_many(self._store, unread)), strict=True)
         ended = {key.removeprefix("ended/") for key in self._store.list("ended")}
@@ -46,11 +47,10 @@ class Claims:
     def free(self, tasks: Iterable[str]) -> list[str]:
         return [task for task, standing in self.survey(tasks).items() if not standing.holder]
 
-    def end_all_holders(self, tasks: Iterable[str]) -> None:
+    def end_all_holders(self) -> None:
         """For whoever has the folder's lock, and so knows that no earlier machine is left."""
-        for standing in self.survey(tasks).values():
-            if standing.holder:
-                self.declare_ended(machine_of(standing.holder), "ended")
+        for machine in {machine_of(standing.holder) for standing in self.survey().values() if standing.holder}:
+            self.declare_ended(machine, "ended")
 
     def take(self, task: str, standing: Standing, owner: str) -> bool:
         return self._store.create(f"claims/{task}.{standing.attempts:04}", owner.encode())

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import math
 import os
 import select
 import signal
@@ -33,9 +32,9 @@ class LocalMachine:
         self._name, self._started = f"local-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}", False
 
     def start(self, sweep: Sweep, data: Path, storage_url: str | None) -> None:
-        Claims(sweep.store).end_all_holders(sweep.pending() | sweep.pending(wrapping_up=True))
-        minutes = sweep.spec.config.search.max_minutes or math.inf
-        orders = [sweep.store.url, self._name, str(data), time.time() + 60 * minutes, storage_url]
+        Claims(sweep.store).end_all_holders()
+        wrap_up_at = time.time() + sweep.spec.config.search.max_seconds
+        orders = [sweep.store.url, self._name, str(data), wrap_up_at, storage_url]
         assert self._process.stdin
         with suppress(BrokenPipeError):
             os.write(self._process.stdin.fileno(), json.dumps(orders).encode() + b"\n")

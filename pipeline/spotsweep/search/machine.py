@@ -1,11 +1,9 @@
 """Filling a machine with workers, and replacing those that crash."""
 
-import ctypes
 import gc
 import itertools
 import multiprocessing
 import os
-import platform
 import signal
 import sys
 import time
@@ -19,6 +17,7 @@ import torch._dynamo  # noqa: F401  Every optimizer imports it. Here that happen
 
 from spotsweep.errors import SweepError, explain
 from spotsweep.search.claims import MAX_CRASHES, Claims
+from spotsweep.search.host import cores, cpu_workers, keep_freed_memory
 from spotsweep.search.job import Job
 from spotsweep.search.worker import Worker
 from spotsweep.store import FolderStore, copy_folder
@@ -26,7 +25,6 @@ from spotsweep.sweep import Sweep
 from spotsweep.training.device import claim_device, devices
 
 POLL_SECONDS = 0.2
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 Ending = Literal["drained", "stopped", "deadline"]
 
@@ -46,21 +44,11 @@ def run_machine(job: Job, should_stop: Callable[[], bool]) -> Ending:
     return "deadline" if time.time() >= job.wrap_up_at else "drained"
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _cpu_workers(image_size: tuple[int, int]) -> int:
-    """One for each core, as far as memory goes."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(1, min(cores(), memory // (2**30 * (4 if max(image_size) > 64 else 1))))
-
-
 class Pool:
     def __init__(self, job: Job, sweep: Sweep) -> None:
         config = sweep.spec.config
         available = devices("cuda" if job.needs_gpu and config.train.device == "auto" else config.train.device)
-        room = _cpu_workers(sweep.header.data.size) if available == ["cpu"] else len(available)
+        room = cpu_workers(sweep.header.data.size) if available == ["cpu"] else len(available)
         count = min(config.search.workers or room, len(sweep.spec.plan))
         self._threads = config.search.threads or max(1, cores() // count)
         self._job, self._claims, self._serials = job, Claims(sweep.store), itertools.count()
@@ -94,9 +82,7 @@ class Pool:
         return bool(self._running)
 
     def _report_crash(self, owner: str, code: int) -> None:
-        how = (
-            f"{signal.strsignal(-code)}, perhaps for lack of memory" if code == -signal.SIGKILL else f"exit code {code}"
-        )
+        how = "Killed, perhaps for lack of memory" if code == -signal.SIGKILL else f"exit code {code}"
         print(f"worker {owner} crashed: {how}", flush=True)
         holders = [standing.holder for standing in self._claims.survey(self._sweep.pending()).values()]
         self._idle_crashes += owner not in holders
@@ -127,11 +113,3 @@ def _work(job: Job, owner: str, device: str, threads: int, parent: int, errors: 
     else:
         if stops:  # If the signal came from outside, the machine must replace us and free our claim.
             sys.exit(128 + signal.SIGTERM)
-
-
-def keep_freed_memory() -> None:
-    """glibc would hand each step's activations back to the kernel, and fault them in again for the next."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**30)

@@ -1,5 +1,6 @@
 """The whole sweep file, with one value in place of each swept setting."""
 
+import math
 import re
 import unicodedata
 from typing import Annotated, Literal, Self
@@ -63,6 +64,10 @@ class Search(Section):
     storage: str | None = setting(
         None, "An Optuna database URL, in place of the journal. `${NAME}` reads a variable.", pattern=r"^[\w+]+://"
     )
+
+    @property
+    def max_seconds(self) -> float:
+        return 60 * (self.max_minutes or math.inf)
 
     @field_serializer("storage")
     def _keeps_its_password(self, url: str | None) -> str | None:

@@ -14,7 +14,7 @@ from spotsweep.data.listing import Item
 from spotsweep.evaluation import metrics
 from spotsweep.evaluation.classifier import Classifier
 from spotsweep.evaluation.predict import load_classifier
-from spotsweep.records import Objective
+from spotsweep.objective import Objective
 from spotsweep.sweep import Sweep
 
 ALIAS = "champion"
@@ -72,7 +72,7 @@ def _unseen_rows(ours: Manifest, theirs: Manifest) -> list[int]:
 
 def _metric(objective: Objective) -> str:
     """The rate that a working point leaves free can be won by giving up the other, so both must count."""
-    return "balanced_accuracy" if objective.metric in ("recall", "specificity") else objective.metric
+    return "balanced_accuracy" if objective.has_working_point else objective.metric
 
 
 def _score(model: Classifier, images: list[Item], classes: list[str], objective: Objective) -> float:

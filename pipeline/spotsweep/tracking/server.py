@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -40,27 +39,6 @@ def tracking_uri() -> str:
 def ui_url(port: int = UI_PORT) -> str:
     uri = tracking_uri()
     return without_password(uri).rstrip("/") if uri.startswith("http") else f"http://127.0.0.1:{port}"
-
-
-def serve_ui(port: int) -> None:
-    """Becomes MLflow's own server, unless the user has one."""
-    print(f"MLflow is at {ui_url(port)}/#/experiments{TRAINING_VIEW}", flush=True)
-    if not tracking_uri().startswith("http"):
-        connect()
-        server = [
-            "server",
-            "--host",
-            "127.0.0.1",
-            "--port",
-            str(port),
-            "--workers",
-            "1",
-            "--uvicorn-opts",
-            "--log-level=warning",
-        ]
-        settings = {"MLFLOW_BACKEND_STORE_URI": tracking_uri(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-        os.chdir(home("mlflow"))
-        os.execve(sys.executable, [sys.executable, "-P", "-m", "mlflow", *server], os.environ | settings)
 
 
 def connect() -> "MlflowClient":

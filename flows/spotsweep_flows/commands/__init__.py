@@ -1,0 +1,1 @@
+"""The commands. Their parameters are the command line's."""

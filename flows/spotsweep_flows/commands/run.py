@@ -1,0 +1,46 @@
+"""`run`."""
+
+import signal
+import sys
+from typing import Annotated
+
+from cyclopts import Parameter
+from cyclopts.types import NonNegativeInt
+
+from spotsweep_flows.commands.options import Overrides, SweepFile, Target
+from spotsweep_flows.inputs import Inputs
+
+EXIT_CODES = {"finished": 0, "budget": 3, "cancelled": 1}
+
+
+def run(
+    spec: SweepFile,
+    /,
+    *,
+    on: Target = "local",
+    out: Annotated[str | None, Parameter(help="Its folder, or its s3:// address. runs/NAME unless given.")] = None,
+    overrides: Overrides = (),
+    interrupt: Annotated[NonNegativeInt, Parameter(help="On moto, reclaim this many instances.")] = 0,
+    promote: Annotated[bool, Parameter(help="Make the model MLflow's champion if it beats the present one.")] = False,
+) -> int:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
+        signal.signal(number, _keep_interrupting)
+    try:
+        inputs = Inputs(spec, overrides, on)
+        from spotsweep_flows.request import Request  # Only now, so that a mistake in the file comes back at once.
+        from spotsweep_flows.running import run_sweep
+
+        return EXIT_CODES[run_sweep(Request.of(inputs, out, interrupt, promote))["status"]]
+    except KeyboardInterrupt:
+        print("\nStopped. Run the same command again to resume.", file=sys.stderr)
+        return 1
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _keep_interrupting(number: int, _: object) -> None:
+    """Python drops a KeyboardInterrupt that falls in a finalizer, which imports are full of. Repeat it until heard."""
+    sys.unraisablehook = lambda _: None
+    signal.setitimer(signal.ITIMER_REAL, 0.5)
+    if number != signal.SIGALRM or sys.exception() is None:
+        raise KeyboardInterrupt

@@ -1,0 +1,95 @@
+"""`deploy`, `push`, `reap` and `destroy`."""
+
+import re
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from spotsweep.errors import BadInput
+from spotsweep.spec.config import STACK_NAME
+from spotsweep.spec.load import load
+from spotsweep_aws import reaper
+from spotsweep_aws import stack as stacks
+from spotsweep_aws.offers import instance_types
+from spotsweep_aws.volumes import volumes_of
+from spotsweep_flows.accounts import account, deployed
+from spotsweep_flows.cloud import worker_image
+from spotsweep_flows.commands.options import Account, Region, StackName, SweepFile
+from spotsweep_flows.console import say
+
+
+def deploy(
+    *,
+    on: Account = "aws",
+    stack: StackName = "spotsweep",
+    region: Region = None,
+    tag: Annotated[tuple[str, ...], Parameter(help="key=value, for everything in the stack. Repeatable.")] = (),
+    network: Annotated[
+        Literal["public", "private"] | None, Parameter(help="private has no internet, and costs about $44 a month.")
+    ] = None,
+    subnets: Annotated[str | None, Parameter(help="Your own, separated by commas, in place of a new VPC.")] = None,
+    permissions_boundary: Annotated[str | None, Parameter(help="The ARN of a policy that bounds every role.")] = None,
+    data_bucket: Annotated[str | None, Parameter(help="Another bucket that runners may read images from.")] = None,
+    database_port: Annotated[str | None, Parameter(help="Lets workers reach search.storage.")] = None,
+    deploy_subject: Annotated[str | None, Parameter(help="The GitHub OIDC subject that may deploy.")] = None,
+    run_subject: Annotated[str | None, Parameter(help="The GitHub OIDC subject that may run sweeps.")] = None,
+    oidc_provider: Annotated[str | None, Parameter(help="The ARN of GitHub's provider, if the account has it.")] = None,
+    print_template: Annotated[bool, Parameter(help="Print the template, and change nothing.")] = False,
+) -> None:
+    options = {
+        "Network": network,
+        "SubnetIds": subnets and subnets.replace(" ", ""),
+        "PermissionsBoundary": permissions_boundary,
+        "DataBucket": data_bucket,
+        "DatabasePort": database_port,
+        "DeploySubject": deploy_subject,
+        "RunSubject": run_subject,
+        "OidcProviderArn": oidc_provider,
+    }
+    if print_template:
+        print(stacks.TEMPLATE.read_text(), end="")
+        return
+    if not re.match(STACK_NAME, stack):
+        raise BadInput("--stack: use a letter, then up to 39 letters, digits and hyphens.")
+    if wrong := [each for each in tag if "=" not in each]:
+        raise BadInput(f"--tag {wrong[0]}: write it as key=value.")
+    if network and subnets is not None:
+        raise BadInput("--network makes a VPC, and --subnets uses yours. Give one of them.")
+    parameters = {key: value for key, value in options.items() if value is not None}
+    with account(on, region) as aws:
+        say(f"Deploying {stack} in {aws.region}. That can take a few minutes.")
+        made, has_changed = stacks.deploy(aws, stack, parameters, dict(each.split("=", 1) for each in tag))
+    say("Deployed." if has_changed else "Nothing has changed.")
+    for key in ("Bucket", "RunnerPolicy", "RunRole", "DeployRole"):
+        if key in made.outputs:
+            say(f"{key}: {made.outputs[key]}")
+
+
+def push(spec: SweepFile, /, *, on: Account = "aws") -> None:
+    cloud = load(spec).config.cloud
+    with deployed(on, cloud.region, cloud.stack) as (aws, stack):
+        say(worker_image(aws, stack, cloud, instance_types(aws, cloud.instance_types), on))
+
+
+def reap(*, on: Account = "aws", stack: StackName = "spotsweep", region: Region = None) -> None:
+    with deployed(on, region, stack) as (aws, found):
+        removed = reaper.reap(aws, found)
+    say("\n".join(f"Removed {each}." for each in removed) or "Nothing is past its deadline.")
+
+
+def destroy(
+    *,
+    on: Account = "aws",
+    stack: StackName = "spotsweep",
+    region: Region = None,
+    delete_data: Annotated[bool, Parameter(help="Also delete the bucket, with all its sweeps, and the key.")] = False,
+) -> None:
+    with deployed(on, region, stack) as (aws, found):
+        if running := [each["InstanceId"] for each in reaper.instances(aws, found)]:
+            raise BadInput(f"{running[0]} is still running. `spotsweep list --on {on}` shows what to cancel.")
+        reaper.reap(aws, found, all_volumes=True)
+        if left := volumes_of(aws, found):
+            raise BadInput(f"EC2 has not yet let go of {', '.join(left)}. Try again in a minute.")
+        stacks.destroy(aws, found, delete_data=delete_data)
+    kept = f"Its bucket, {found.outputs['Bucket']}, and its key ($1 a month) are kept."
+    say(f"Removed {stack}. {'Its key will be deleted in 7 days.' if delete_data else kept}")

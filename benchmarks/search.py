@@ -1,6 +1,6 @@
 """Regret against compute for each strategy and pruner, replayed over one recorded grid of learning curves.
 
-python benchmarks/search.py FOLDER [REPLAYS]
+python benchmarks/search.py FOLDER [REPLAYS [STRATEGY...]]
 """
 
 import sys
@@ -74,12 +74,12 @@ def replay(folder, strategy, pruner, seed):
     return [*scores.values(), pruned > best]
 
 
-def main(folder, replays):
+def main(folder, replays, strategies):
     record(folder)
     top = max(trial.score or 0 for trial in recorded(folder).values())
     print(f"| Strategy | Pruner | {' | '.join(f'{budget} trials' for budget in BUDGETS)} | Winner lost |")
     with ProcessPoolExecutor() as pool:
-        for strategy, pruner in product(("grid", "random", "tpe", "gp"), ("none", "median", "halving", "hyperband")):
+        for strategy, pruner in product(strategies, ("none", "median", "halving", "hyperband")):
             rows = np.array(
                 list(pool.map(replay, *zip(*((folder, strategy, pruner, s) for s in range(replays)), strict=True)))
             )
@@ -92,4 +92,8 @@ def main(folder, replays):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 100)
+    main(
+        Path(sys.argv[1]),
+        int(sys.argv[2]) if len(sys.argv) > 2 else 100,
+        sys.argv[3:] or ("grid", "random", "tpe", "gp"),
+    )

@@ -13,6 +13,7 @@ from prefect.cache_policies import NO_CACHE
 from spotsweep.evaluation.outputs import save_outputs, save_result
 from spotsweep.store import FolderStore
 from spotsweep.sweep import Sweep
+from spotsweep.tracking.server import connect
 from spotsweep.tracking.tracker import Tracker
 from spotsweep_flows.console import say
 from spotsweep_flows.display import summary
@@ -37,6 +38,8 @@ def run_flow(request: Request, sweep: Sweep, machines: Machines, tracker: Tracke
         result, files = _as_task("evaluate", lambda: save_outputs(sweep, machines.spending(), copy))
         publishing = partial(_publish, request, sweep, result, files)
         _as_task("publish to MLflow", lambda: tracker.finish(publishing, result["status"]))
+        if request.promote and result["status"] == "finished" and (model_uri := result["mlflow"]["model_uri"]):
+            _as_task("promote", lambda: _promote(request, sweep, model_uri))
         create_markdown_artifact(_markdown(sweep, result), description="The outcome of the sweep")
         return result
 
@@ -64,10 +67,12 @@ def _publish(request: Request, sweep: Sweep, result: dict[str, Any], files: dict
 
     result["mlflow"] = publish(mirror, sweep, result, files)
     save_result(sweep, FolderStore(request.folder), result, {})
-    if request.promote and result["status"] == "finished" and result["mlflow"]["model_uri"]:
-        from spotsweep.tracking.promotion import promote
 
-        say(promote(mirror.client, result["mlflow"]["model_uri"], sweep, request.inputs.listing.items))
+
+def _promote(request: Request, sweep: Sweep, model_uri: str) -> None:
+    from spotsweep.tracking.promotion import promote
+
+    say(promote(connect(), model_uri, sweep, request.inputs.listing.items))
 
 
 def _markdown(sweep: Sweep, result: dict[str, Any]) -> str:

@@ -7,11 +7,16 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 
 import psycopg
 import pytest
 
 from policy import denied, recorded, recording
+from spotsweep.errors import SweepError
+from spotsweep.search import database
+from spotsweep.search.strategy import Strategy
+from spotsweep.spec.spec import Spec
 from spotsweep.store import FolderStore
 from spotsweep.sweep import Sweep
 from spotsweep_aws import deadman, reaper
@@ -29,6 +34,7 @@ from support import (
     slow_spec,
     spotsweep,
     started,
+    tiny,
     undisturbed,
     wait_for,
     weights_in,
@@ -96,10 +102,26 @@ def test_an_interrupted_sweep_on_postgres_matches_a_local_one_within_its_policie
             assert len(recorded(here, who)) > 50 and denied(aws, stack, who, recorded(here, who)) == set()
         assert denied(aws, stack, "worker", recorded(here, "controller")), "the judge must be able to say no"
         assert not aws.client("ssm").describe_parameters()["Parameters"]
-    with psycopg.connect(postgres) as database:
-        assert database.execute("SELECT state::text FROM trials").fetchall() == [("COMPLETE",)] * 4
+    with psycopg.connect(postgres) as connection:
+        assert connection.execute("SELECT state::text FROM trials").fetchall() == [("COMPLETE",)] * 4
     assert "hunter2" not in output
     assert subprocess.run(["grep", "-r", "hunter2", "out", "moto", home]).returncode == 1
+
+
+def test_a_search_waits_for_its_database_and_then_names_it(postgres, monkeypatch):
+    with psycopg.connect(postgres, autocommit=True) as admin:
+        admin.execute("CREATE DATABASE away")
+        strategy = Strategy(Spec(tiny()), database.open_database(postgres.replace("/postgres", "/away")), "sweep")
+        admin.execute("ALTER DATABASE away ALLOW_CONNECTIONS false")
+        admin.execute("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = 'away'")
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(SweepError, match=r"search\.storage: .*not currently accept"),
+        ):
+            patch.setattr(database, "PATIENCE_SECONDS", 0)
+            strategy.propose(0)
+        threading.Timer(0.5, admin.execute, ["ALTER DATABASE away ALLOW_CONNECTIONS true"]).start()
+        assert "optimizer.lr" in strategy.propose(0)[1]
 
 
 def test_a_killed_controller_adopts_its_four_instances(here, moto):

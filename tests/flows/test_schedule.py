@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import urllib.request
@@ -10,7 +11,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from policy import denied, recorded, recording
-from spotsweep.errors import BadInput
+from spotsweep.errors import BadInput, SweepError
 from spotsweep.spec.config import Schedule
 from spotsweep.sweep import Sweep
 from spotsweep.tracking.server import connect
@@ -24,6 +25,7 @@ from spotsweep_flows.running import run_sweep
 from support import (
     ROOT,
     SPOTSWEEP,
+    assert_mirrored,
     result_in,
     slow_spec,
     started,
@@ -164,6 +166,12 @@ def test_the_champion_moves_for_a_better_model_and_not_for_a_worse_one(here, pre
         champions.append(champion("contest"))
     judged = int(capsys.readouterr().out.rpartition(" images that are new to both")[0].split()[-1])
     assert champions == [1, 2, 2] and 200 < judged < 0.5 * result_in(here / "2")["data"]["test"]
+
+    run = connect().get_run(result_in(here / "1")["mlflow"]["run_id"])
+    shutil.rmtree(run.info.artifact_uri.removeprefix("file://"))  # As `mlflow gc` does to a deleted run.
+    with pytest.raises(SweepError, match="remove the alias champion from version 2"):
+        run_sweep(Request(Inputs(spec, [], "local"), here / "2", promote=True))
+    assert assert_mirrored(result_in(here / "2")).info.status == "FINISHED"
 
 
 def test_the_sweep_workflow_refuses_to_start_without_a_remote_mlflow():

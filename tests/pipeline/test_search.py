@@ -1,17 +1,22 @@
 import itertools
+import math
+import statistics
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import optuna
 import pytest
 import torch
 
 from spotsweep.errors import BadInput
-from spotsweep.search import checkpoints, journal
+from spotsweep.search import checkpoints, journal, sampling
+from spotsweep.search import strategy as strategy_module
 from spotsweep.search.checkpoints import Checkpoints
 from spotsweep.search.claims import Claims
 from spotsweep.search.preflight import try_models, user_code
+from spotsweep.search.sampling import sample
 from spotsweep.search.strategy import Strategy
 from spotsweep.spec.load import load
 from spotsweep.spec.spec import Spec
@@ -68,14 +73,45 @@ def test_a_strategy_gives_exactly_the_trials_asked_for_and_more_on_request(tmp_p
 
 def test_workers_that_sample_at_the_same_moment_get_different_points(monkeypatch):
     spec = Spec(tiny(optimizer={}, train={"epochs": {"int": [1, 9]}}, search={"strategy": "random", "trials": 8}))
-    stale = [Strategy(spec, optuna.storages.InMemoryStorage(), "sweep")._sample(number) for number in range(8)]
-    strategy, first = Strategy(spec, optuna.storages.InMemoryStorage(), "sweep"), dict(enumerate(stale))
-    monkeypatch.setattr(
-        strategy, "_sample", lambda number: first.pop(number, None) or Strategy._sample(strategy, number)
-    )
-    assert (
-        len({str(trial.params) for trial in stale}) < len({str(strategy.propose(number)) for number in range(8)}) == 8
-    )
+    stale = {number: sample(spec, number, []) for number in range(8)}
+    assert len({str(trial.params) for trial in stale.values()}) < 8
+    monkeypatch.setattr(strategy_module, "sample", lambda *asked: stale.pop(asked[1], None) or sample(*asked))
+    strategy = Strategy(spec, optuna.storages.InMemoryStorage(), "sweep")
+    assert len({str(strategy.propose(number)) for number in range(8)}) == 8
+
+
+def searched(spec, score):
+    """The swept values of each trial. `score` gives None for those that diverge."""
+    strategy, tried = Strategy(spec, optuna.storages.InMemoryStorage(), "sweep"), []
+    for number in range(len(spec.plan)):
+        tried.append(strategy.propose(number)[1])
+        value = score(tried[-1])
+        strategy.tell({number: SimpleNamespace(state="diverged" if value is None else "complete", score=value)}, 1)
+    return tried
+
+
+@pytest.mark.parametrize("strategy", ["tpe", "gp"])
+def test_a_search_steers_away_from_where_trials_diverge(strategy):
+    spec = Spec(tiny(optimizer={"lr": {"log": [1e-4, 100]}}, search={"strategy": strategy, "trials": 14}))
+    tried = searched(spec, lambda params: math.log(lr) if (lr := params["optimizer.lr"]) < 0.1 else None)
+    assert sum(params["optimizer.lr"] > 1 for params in tried[5:]) <= 2
+
+
+def test_gp_also_learns_the_keys_inside_a_choice_of_blocks():
+    blocks = {"choice": [{"name": name, "lr": {"log": [1e-6, 100]}} for name in ("sgd", "adam")]}
+    spec = Spec(tiny(optimizer=blocks, search={"strategy": "gp", "trials": 24}))
+
+    def miss(params):
+        return abs(math.log10(params["optimizer.lr"]) + 5) + 9 * (params["optimizer.name"] == "adam")
+
+    tried = [params for params in searched(spec, lambda params: -miss(params))[14:] if miss(params) < 9]
+    assert statistics.median(map(miss, tried)) < 1  # Drawn at random, it is 3.
+
+
+def test_no_point_is_tried_twice_however_rarely_it_is_drawn(monkeypatch):
+    monkeypatch.setattr(sampling, "DRAWS", 1)
+    spec = Spec(tiny(optimizer={}, train={"epochs": {"int": [1, 21]}}, search={"strategy": "random", "trials": 20}))
+    assert len({params["train.epochs"] for params in searched(spec, lambda _: 0)}) == 20
 
 
 def test_stopping_again_and_again_changes_no_weights(tmp_path):

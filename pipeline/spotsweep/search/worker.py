@@ -15,7 +15,7 @@ from spotsweep.search.claims import MAX_CRASHES, Claims, Standing, machine_of
 from spotsweep.search.final import FinalTask
 from spotsweep.search.fitting import Failed, Fitter, OutOfMemory, Paused, images_of
 from spotsweep.search.job import Job
-from spotsweep.search.storage import open_strategy
+from spotsweep.search.strategy import open_strategy
 from spotsweep.search.trial import TrialTask
 from spotsweep.store import FolderStore
 from spotsweep.sweep import Sweep

@@ -109,8 +109,14 @@ class Cloud(Section):
 
 
 class Mlflow(Section):
-    experiment: str | None = setting(None, "The sweep's name unless set.")
-    model_name: str | None = setting(None, "The registered model; the sweep's name unless set.", pattern=r"^[^/:]+$")
+    experiment: str | None = setting(None, "The sweep's name unless set.", max_length=256)
+    model_name: str | None = setting(None, "The registered model; the sweep's name unless set.")
+
+    @model_validator(mode="after")
+    def _has_a_name_fit_for_the_registry(self) -> Self:
+        if self.model_name and not re.fullmatch(r"[^\s./:][^/:]{0,255}", self.model_name):
+            refuse("model_name", "use up to 256 characters, with no / or : and no dot or space in front.")
+        return self
 
 
 class Schedule(Section):

@@ -3,20 +3,21 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from pathlib import PurePosixPath
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag, ViewType
-from mlflow.exceptions import MlflowException
+from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag
 
-from spotsweep.errors import SweepError
+from spotsweep.errors import BadInput
 from spotsweep.records import Trial
 from spotsweep.spec.space import flatten
 from spotsweep.sweep import Sweep
 from spotsweep.tracking.server import artifact_location
 from spotsweep.wording import describe
 
+PARENT = -1  # In the place of a trial's number.
+PARENT_TAG = "mlflow.parentRunId"
 STATUS = {
     "complete": "FINISHED",
     "pruned": "FINISHED",
@@ -38,38 +39,41 @@ class Mirror:
             "spotsweep.version": header.version,
             "spotsweep.data": header.data.hash,
         }
-        runs = {run.data.tags.get("spotsweep.trial", ""): run for run in self._existing_runs()}
-        if "" not in runs:
-            runs[""] = self._create(config.name, header.created, {"spotsweep.folder": sweep.store.url})
-        self._parent = runs.pop("")
-        self.run_id = self._parent.info.run_id
-        self._children = {int(number): run for number, run in runs.items()}
+        self._children = self._existing_runs()
+        if (parent := self._children.pop(PARENT, None)) is None:
+            parent = self._create(config.name, header.created, {"spotsweep.folder": sweep.store.url})
+        self.run_id = parent.info.run_id
         self._mirrored: dict[int, Trial] = {}
         self._steps: dict[str, set[tuple[str, int]]] = {}
-        if not self._parent.data.params:
+        if not parent.data.params:
             client.log_batch(self.run_id, params=_params(sweep.spec.identity))
-        if not (self._parent.inputs and self._parent.inputs.dataset_inputs):
-            source = config.data.source
-            dataset = Dataset(source.rpartition("/")[2], header.data.hash, "local", json.dumps({"uri": source}))
-            client.log_inputs(self.run_id, [DatasetInput(dataset, [])])
+        if not (parent.inputs and parent.inputs.dataset_inputs):
+            client.log_inputs(self.run_id, [DatasetInput(_dataset(config.data.source, header.data.hash), [])])
+        for child in self._children.values():
+            if child.data.tags.get(PARENT_TAG) != self.run_id:  # The user has deleted its parent.
+                client.set_tag(child.info.run_id, PARENT_TAG, self.run_id)
         client.update_run(self.run_id, "RUNNING")
 
     def _open_experiment(self, name: str) -> str:
         if (experiment := self.client.get_experiment_by_name(name)) is None:
-            return self.client.create_experiment(
-                name, artifact_location(name), {"mlflow.experimentKind": "custom_model_development"}
-            )
+            kind = {"mlflow.experimentKind": "custom_model_development"}
+            return self.client.create_experiment(name, artifact_location(name), kind)
         if experiment.lifecycle_stage != "active":
-            raise SweepError(f"mlflow.experiment: {name} was deleted in MLflow. Restore it, or name another.", 2)
+            raise BadInput(f"mlflow.experiment: {name} was deleted in MLflow. Restore it, or name another.")
         return experiment.experiment_id
 
-    def _existing_runs(self) -> Iterator[Run]:
-        query, token = f"tags.`spotsweep.sweep` = '{self._sweep.header.id}'", None
+    def _search(self, condition: str = "") -> Iterator[Run]:
+        query, token = f"tags.`spotsweep.sweep` = '{self._sweep.header.id}'{condition}", None
         while True:
-            page = self.client.search_runs([self.experiment], query, ViewType.ACTIVE_ONLY, page_token=token)
+            page = self.client.search_runs([self.experiment], query, page_token=token)
             yield from page
             if not (token := page.token):
                 return
+
+    def _existing_runs(self) -> dict[int, Run]:
+        """By trial. If a request that was sent again has made two, the one that was used."""
+        runs = sorted(self._search(), key=lambda run: bool(run.data.params))
+        return {int(run.data.tags.get("spotsweep.trial", PARENT)): run for run in runs}
 
     def _create(self, name: str, started: float, tags: dict[str, str]) -> Run:
         tags = self._tags | tags | {"mlflow.source.name": "spotsweep", "mlflow.source.type": "JOB"}
@@ -85,10 +89,9 @@ class Mirror:
 
     def _sync_trial(self, trial: Trial, child: Run | None) -> None:
         if child is None:
-            tags = {"spotsweep.trial": str(trial.number), "mlflow.parentRunId": self.run_id}
-            child = self._children[trial.number] = self._create(
-                f"{trial.number} {describe(trial.params)}".strip(), trial.started, tags
-            )
+            tags = {"spotsweep.trial": str(trial.number), PARENT_TAG: self.run_id}
+            name = f"{trial.number} {describe(trial.params)}".strip()
+            child = self._children[trial.number] = self._create(name, trial.started, tags)
         run_id, params = child.info.run_id, dict[str, Any]()
         if trial.number not in self._mirrored:
             # An epoch that is trained again, after a lost checkpoint, must not get a second value.
@@ -110,34 +113,32 @@ class Mirror:
         for repeat, curve in enumerate(trial.curves):
             prefix = f"repeat{repeat}/" if repeat else ""
             for step, epoch in enumerate(curve, 1):
-                values = {
-                    "train_loss": epoch.train_loss,
-                    "val_loss": epoch.val_loss,
-                    score: epoch.val_score,
-                    "lr": epoch.lr,
-                }
-                yield from (Metric(prefix + key, value, int(1000 * epoch.time), step) for key, value in values.items())
+                values = epoch.model_dump(include={"train_loss", "val_loss", "lr"}) | {score: epoch.val_score}
+                yield from as_metrics({prefix + key: value for key, value in values.items()}, epoch.time, step)
         if trial.ended:
             totals = {"score": trial.score, "epochs": trial.epochs, "seconds": trial.seconds}
-            yield from (
-                Metric(key, value, int(1000 * trial.ended), 0) for key, value in totals.items() if value is not None
-            )
+            yield from as_metrics(totals, trial.ended, 0)
 
     def tag(self, run_id: str, **tags: object) -> None:
-        given = [RunTag(f"spotsweep.{key}", str(value)[:5000]) for key, value in tags.items() if value]
-        self.client.log_batch(run_id, tags=given)
+        texts = {key: str(value).replace("\0", "") for key, value in tags.items() if value}  # PostgreSQL takes no NUL.
+        self.client.log_batch(run_id, tags=[RunTag(f"spotsweep.{key}", text[:5000]) for key, text in texts.items()])
 
     def close(self, status: str) -> None:
         """Leave no run RUNNING."""
-        for number, child in self._children.items():
-            trial = self._mirrored.get(number)
-            if trial.state == "running" if trial else child.info.status == "RUNNING":
-                with suppress(MlflowException):  # The user may have deleted it.
-                    self.client.set_terminated(child.info.run_id, "KILLED")
         self.client.set_terminated(self.run_id, STATUS.get(status, "KILLED"))
+        for run in list(self._search(" and attributes.status = 'RUNNING'")):
+            self.client.set_terminated(run.info.run_id, "KILLED")
+
+
+def as_metrics(values: dict[str, Any], at: float, step: int) -> list[Metric]:
+    return [Metric(key, value, int(1000 * at), step) for key, value in values.items() if value is not None]
+
+
+def _dataset(source: str, contents: str) -> Dataset:
+    kind = "s3" if source.startswith("s3://") else "local"
+    return Dataset(PurePosixPath(source).name, contents, kind, json.dumps({"uri": source}))
 
 
 def _params(values: dict[str, Any]) -> list[Param]:
-    return [
-        Param(re.sub(r"[^\w .-]", "_", key)[:250], str(value)) for key, value in values.items() if value is not None
-    ]
+    given = {key: value for key, value in values.items() if value is not None}
+    return [Param(re.sub(r"[^\w .-]", "_", key)[:250], str(value)) for key, value in given.items()]

@@ -1,6 +1,5 @@
 """Moving the registry's `champion` alias, on images that neither model was trained or chosen on."""
 
-import json
 import math
 import tempfile
 from pathlib import Path
@@ -8,9 +7,12 @@ from pathlib import Path
 import numpy as np
 from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
+from mlflow.entities.model_registry import ModelVersion
+from mlflow.exceptions import MlflowException
 
 from spotsweep.data.dataset import Manifest
 from spotsweep.data.listing import Item
+from spotsweep.errors import SweepError
 from spotsweep.evaluation import metrics
 from spotsweep.evaluation.classifier import Classifier
 from spotsweep.evaluation.predict import load_classifier
@@ -38,27 +40,32 @@ def promote(client: MlflowClient, model_uri: str, sweep: Sweep, items: list[Item
 def _duel(
     client: MlflowClient, name: str, versions: tuple[str, str], sweep: Sweep, items: list[Item]
 ) -> tuple[bool, str]:
-    models = [client.get_model_version(name, version) for version in versions]
-    if "spotsweep.model" not in models[0].tags:
+    old, new = (client.get_model_version(name, version) for version in versions)
+    if "spotsweep.model" not in old.tags:
         return False, "spotsweep did not make it, so the images that it has seen are unknown"
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            seen = Path(client.download_artifacts(str(old.run_id), "manifest.json", scratch)).read_bytes()
+        champion = _load(client, old)
+    except (MlflowException, OSError) as error:
+        raise SweepError(
+            f"Version {new.version} of {name} is registered, but the champion's files cannot be read: {error}\n"
+            f"If its run was deleted, remove the alias {ALIAS} from version {old.version}, or move it."
+        ) from None
+    rows = _unseen_rows(sweep.manifest, Manifest.model_validate_json(seen))
+    if len(rows) < FEWEST_IMAGES:
+        return False, f"only {len(rows)} test images are new to both models"
+    by_name, classes, objective = {item.name: item for item in items}, sweep.header.data.classes, sweep.header.objective
+    images = [by_name[sweep.manifest.names[row]] for row in rows]
+    was, now = (_score(model, images, classes, objective) for model in (champion, _load(client, new)))
+    why = f"{_metric(objective)} went from {was:.4f} to {now:.4f} on {len(rows):,} images that are new to both"
+    return objective.sign * now > objective.sign * was, why
+
+
+def _load(client: MlflowClient, model: ModelVersion) -> Classifier:
     with tempfile.TemporaryDirectory() as scratch:
-        old, new = (
-            Path(download_artifacts(model.source, dst_path=scratch, tracking_uri=client.tracking_uri))
-            for model in models
-        )
-        seen = Path(client.download_artifacts(str(models[0].run_id), "manifest.json", scratch))
-        rows = _unseen_rows(sweep.manifest, Manifest.model_validate(json.loads(seen.read_bytes())))
-        if len(rows) < FEWEST_IMAGES:
-            return False, f"only {len(rows)} test images are new to both models"
-        by_name, classes = {item.name: item for item in items}, sweep.header.data.classes
-        images = [by_name[sweep.manifest.names[row]] for row in rows]
-        objective = sweep.header.objective
-        scores = [
-            _score(load_classifier(each / "artifacts" / "model"), images, classes, objective) for each in (old, new)
-        ]
-    metric = _metric(objective)
-    why = f"{metric} went from {scores[0]:.4f} to {scores[1]:.4f} on {len(rows):,} images that are new to both"
-    return objective.sign * scores[1] > objective.sign * scores[0], why
+        packed = download_artifacts(model.source, dst_path=scratch, tracking_uri=client.tracking_uri)
+        return load_classifier(Path(packed, "artifacts", "model"))
 
 
 def _unseen_rows(ours: Manifest, theirs: Manifest) -> list[int]:
@@ -81,8 +88,6 @@ def _score(model: Classifier, images: list[Item], classes: list[str], objective:
     numbers = {name: number for number, name in enumerate(dict.fromkeys([*classes, *model.classes]))}
     logits = np.full((len(rows), len(numbers)), math.log(1e-12))  # For a class that the model does not know.
     logits[:, [numbers[name] for name in model.classes]] = np.log(np.array([row[2:] for row in rows]).clip(min=1e-12))
-    labels, decisions = (
-        np.array([numbers[image.label] for image in images]),
-        np.array([numbers[row[0]] for row in rows]),
-    )
+    labels = np.array([numbers[image.label] for image in images])
+    decisions = np.array([numbers[row[0]] for row in rows])
     return metrics.score(_metric(objective), labels, logits, decisions, objective.positive)

@@ -1,7 +1,6 @@
 """The code of the MLflow model. It runs where spotsweep is not installed, from the files that the model carries."""
 
 import base64
-import binascii
 import runpy
 from pathlib import Path
 from typing import Any
@@ -14,14 +13,14 @@ from mlflow.pyfunc.model import PythonModel
 
 class ImageClassifier(PythonModel):
     def load_context(self, context: Any) -> None:
-        self._decoding, classifier = (runpy.run_path(context.artifacts[name]) for name in ("decode", "classifier"))
-        self._classifier = classifier["Classifier"](Path(context.artifacts["model"]), self._decoding["decode_as"])
+        decoding, classifier = (runpy.run_path(context.artifacts[name]) for name in ("decode", "classifier"))
+        self._classifier = classifier["Classifier"](Path(context.artifacts["model"]), decoding["decode_as"])
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         """`model_input` has a column `image` of base64 image files."""
         try:
             rows = self._classifier.predict([base64.b64decode(text) for text in model_input["image"]])
-        except (binascii.Error, self._decoding["Unreadable"]) as error:
+        except (TypeError, ValueError) as error:
             raise MlflowException.invalid_parameter_value(f"image must be a base64 image file: {error}") from None
         return pd.DataFrame(rows, columns=self._classifier.columns, index=model_input.index)
 

@@ -2,13 +2,15 @@
 
 import logging
 import os
-import tempfile
-from contextlib import suppress
+import sqlite3
+from contextlib import closing
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from spotsweep.hashing import digest
 from spotsweep.home import home
+from spotsweep.locks import holding
 from spotsweep.passwords import without_password
 
 if TYPE_CHECKING:
@@ -16,7 +18,6 @@ if TYPE_CHECKING:
 
 UI_PORT = 5050  # macOS has a service of its own on MLflow's usual 5000.
 TRAINING_VIEW = "?workflowType=machine_learning"  # MLflow otherwise opens on its pages for language models.
-# The mirror tries again by itself, so MLflow's own four minutes of retries would only delay Ctrl-C.
 DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "1",
@@ -24,7 +25,10 @@ DEFAULTS = {
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_UV_AUTO_DETECT": "false",  # Or a model takes the lock file of the current folder for its own.
+    # The tracker outlasts outages, so MLflow's own retries need only cover a moment's trouble.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
 }
 
 
@@ -46,20 +50,33 @@ def connect() -> "MlflowClient":
     from mlflow import MlflowClient
 
     logging.getLogger("alembic").setLevel(logging.ERROR)
-    if is_own() and not (database := home("mlflow") / "mlflow.db").exists():
-        # Made aside, because a kill during its migrations would leave it unusable.
-        with tempfile.TemporaryDirectory(dir=database.parent) as scratch, suppress(FileExistsError):
-            _create_database(Path(scratch, database.name))
-            database.hardlink_to(Path(scratch, database.name))
+    if is_own():
+        _migrate(home("mlflow") / "mlflow.db")
     return MlflowClient(tracking_uri(), registry_uri=os.environ.get("MLFLOW_REGISTRY_URI") or tracking_uri())
 
 
-def _create_database(path: Path) -> None:
-    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+def _migrate(database: Path) -> None:
+    """To this MLflow's schema. It is done on a copy, because a kill in a migration leaves a database unusable."""
+    done = database.with_name(f"migrated-{version('mlflow')}")
+    with holding(database.with_suffix(".lock")):
+        if done.exists() and database.exists():
+            return
+        from mlflow.db import upgrade
+        from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-    SqlAlchemyStore(f"sqlite:///{path}", home("mlflow", "artifacts").as_uri()).engine.dispose()
+        aside = database.with_name("migrating.db")
+        aside.unlink(missing_ok=True)
+        with closing(sqlite3.connect(database)) as live, closing(sqlite3.connect(aside)) as copy:
+            live.backup(copy)
+            upgrade([f"sqlite:///{aside}"], standalone_mode=False)
+            # This makes the experiment called Default, whose files would otherwise go to the current folder.
+            SqlAlchemyStore(f"sqlite:///{aside}", home("mlflow", "artifacts").as_uri()).engine.dispose()
+            copy.backup(live)
+        aside.unlink()
+        done.touch()
 
 
 def artifact_location(experiment: str) -> str | None:
-    """MLflow's own default is the current folder."""
-    return (home("mlflow", "artifacts") / digest(experiment)).as_uri() if tracking_uri().startswith("sqlite") else None
+    """A server has its own. With a bare database, MLflow would use the current folder."""
+    is_database = tracking_uri().startswith(("sqlite", "postgresql", "mysql", "mssql"))
+    return (home("mlflow", "artifacts") / digest(experiment)).as_uri() if is_database else None

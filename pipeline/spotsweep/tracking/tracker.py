@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING
 
 from spotsweep.errors import SweepError, explain
 from spotsweep.passwords import without_password
@@ -17,71 +17,73 @@ if TYPE_CHECKING:
 SYNC_SECONDS = 3
 PATIENCE_SECONDS = 30  # At the end, for an MLflow that is down.
 CLOSING_SECONDS = 1.5
-T = TypeVar("T")
+REFUSALS = ("INVALID_PARAMETER_VALUE", "UNAUTHENTICATED", "PERMISSION_DENIED")  # Which waiting does not cure.
 
 
 class Tracker:
     def __init__(self, sweep: Sweep, say: Callable[[str], None]) -> None:
         self._sweep, self._say = sweep, say
         self._mirror: Mirror | None = None
-        self._lock, self._ending = threading.Lock(), threading.Event()
-        threading.Thread(target=self._follow, daemon=True).start()
+        self._error: Exception | None = None  # Of the last try.
+        self._ending, self._follower = threading.Event(), threading.Thread(target=self._follow, daemon=True)
+        self._follower.start()
 
     def _follow(self) -> None:
-        is_down = False
         while not self._ending.is_set():
-            try:
-                self._synced(lambda _: None)
-                is_down = False
-            except Exception as error:
-                if not is_down:
-                    self._say(f"MLflow is behind, and will be brought up to date: {_brief(error)}")
-                is_down = True
+            self._try(lambda _: None)
             self._ending.wait(SYNC_SECONDS)
 
-    def _synced(self, then: Callable[["Mirror"], T]) -> T:
-        with self._lock:
-            try:
-                if self._mirror is None:
-                    client = connect()
-                    import spotsweep.tracking.outcome  # noqa: F401  Now, rather than while the user waits at the end.
-                    from spotsweep.tracking.mirror import Mirror
+    def _try(self, then: Callable[["Mirror"], None]) -> None:
+        try:
+            if self._error or not self._mirror:
+                client = connect()
+                import spotsweep.tracking.outcome  # noqa: F401  Now, rather than while the user waits at the end.
+                from spotsweep.tracking.mirror import Mirror
 
-                    self._mirror = Mirror(client, self._sweep)
-                self._mirror.sync(self._sweep.trials())
-                return then(self._mirror)
-            except Exception:
-                self._mirror = None
-                raise
+                self._mirror = Mirror(client, self._sweep)
+            self._mirror.sync(self._sweep.trials())
+            then(self._mirror)
+            self._error = None
+        except Exception as error:
+            if not self._error and not _is_refusal(error):
+                self._say(f"MLflow is behind, and will be brought up to date: {_first_line(error)[:300]}")
+            elif not self._error and not self._ending.is_set():
+                self._say(f"MLflow refuses the sweep, which goes on without it: {_first_line(error)}")
+            self._error = error
 
-    def finish(self, action: Callable[["Mirror"], T], status: str) -> T:
+    def finish(self, action: Callable[["Mirror"], None], status: str) -> None:
         """Bring MLflow up to date, do one more thing there, and end the sweep's run."""
         self._ending.set()
 
-        def last(mirror: "Mirror") -> Any:
-            outcome = action(mirror)
+        def last(mirror: "Mirror") -> None:
+            action(mirror)
             mirror.close(status)
             self._mirror = None
-            return outcome
 
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while True:
-            try:
-                return self._synced(last)
-            except Exception as error:
-                if isinstance(error, SweepError) or time.monotonic() > deadline:
-                    raise SweepError(
-                        f"The results are saved, but MLflow at {without_password(tracking_uri())} lacks them: "
-                        f"{_brief(error)}\nRun the same command again to send them."
-                    ) from None
-                time.sleep(SYNC_SECONDS)
+        self._follower.join(PATIENCE_SECONDS / 3)
+        if self._follower.is_alive():
+            self._say("The results are saved. Waiting for MLflow.")
+            self._follower.join()
+        while not self._error or time.monotonic() < deadline:
+            self._try(last)
+            if not self._error:
+                return
+            if _is_refusal(self._error):
+                break
+            time.sleep(SYNC_SECONDS)
+        raise SweepError(
+            f"The results are saved, but MLflow at {without_password(tracking_uri())} lacks them: "
+            f"{_first_line(self._error)}\nOnce that is mended, run the same command again to send them."
+        )
 
     def abandon(self, status: str) -> None:
         """End the runs if that is quick. Otherwise the next run of this sweep does."""
         self._ending.set()
 
         def close() -> None:
-            with self._lock, suppress(Exception):
+            self._follower.join()
+            with suppress(Exception):
                 if self._mirror:
                     self._mirror.close(status)
 
@@ -89,5 +91,9 @@ class Tracker:
         closing.join(CLOSING_SECONDS if self._mirror else 0)
 
 
-def _brief(error: Exception) -> str:
-    return explain(error).partition("\n")[0][:300]
+def _is_refusal(error: Exception) -> bool:
+    return isinstance(error, SweepError) or getattr(error, "error_code", None) in REFUSALS
+
+
+def _first_line(error: Exception) -> str:
+    return explain(error).partition("\n")[0]

@@ -1,0 +1,68 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from spotsweep.errors import SweepError
+from spotsweep.evaluation.outputs import save_outputs
+from spotsweep.tracking import tracker
+from spotsweep.tracking.server import connect
+from support import assert_mirrored, begin, tiny, work
+
+
+@pytest.fixture(scope="module")
+def ended(tmp_path_factory):
+    sweep = work(begin(tmp_path_factory.mktemp("sweep"), tiny(name="tracked")))
+    return sweep, *save_outputs(sweep, None, sweep.store)
+
+
+def published(sweep, result, files):
+    def send(mirror):
+        from spotsweep.tracking.outcome import publish
+
+        result["mlflow"] = publish(mirror, sweep, result, files)
+
+    tracker.Tracker(sweep, print).finish(send, "finished")
+    return result
+
+
+def test_a_model_takes_nothing_from_the_uv_project_that_it_is_registered_in(ended, here):
+    for name in ("pyproject.toml", "uv.lock"):
+        (here / name).touch()
+    run = published(*ended)["mlflow"]["run_id"]
+    (model,) = (each.path for each in connect().list_artifacts(run) if each.path.startswith("model-"))
+    names = {each.path.rpartition("/")[2] for each in connect().list_artifacts(run, model)}
+    assert "requirements.txt" in names and "uv.lock" not in names
+    assert sorted(file.name for file in here.iterdir()) == ["pyproject.toml", "uv.lock"]
+
+
+def test_a_deleted_parent_run_is_made_again_and_adopts_its_children(ended):
+    connect().delete_run(first := published(*ended)["mlflow"]["run_id"])
+    assert assert_mirrored(published(*ended)).info.run_id != first
+
+
+def test_a_refusal_is_not_waited_out_and_leaves_no_run_running(ended):
+    tracking, tries = tracker.Tracker(ended[0], print), []
+
+    def refused(mirror):
+        tries.append(mirror.run_id)
+        mirror.client.create_registered_model("a/b")
+
+    with pytest.raises(SweepError, match="Invalid model name"):
+        tracking.finish(refused, "finished")
+    tracking.abandon("failed")
+    (run,) = tries
+    assert connect().get_run(run).info.status == "FAILED"
+
+
+def test_the_database_of_an_earlier_mlflow_is_migrated_with_all_that_it_holds(home, tmp_path, monkeypatch):
+    from alembic import command
+    from mlflow.store.db.utils import _get_alembic_config
+
+    connect().create_experiment("from before")
+    (older := tmp_path / "mlflow" / "mlflow.db").parent.mkdir()
+    with closing(sqlite3.connect(home / "mlflow" / "mlflow.db")) as source, closing(sqlite3.connect(older)) as copy:
+        source.backup(copy)
+    command.downgrade(_get_alembic_config(f"sqlite:///{older}"), "-1")
+    monkeypatch.setenv("SPOTSWEEP_HOME", str(tmp_path))
+    assert connect().get_experiment_by_name("from before")

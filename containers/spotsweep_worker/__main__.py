@@ -71,7 +71,7 @@ def _work(store: S3Store, launch: Launch, disk: Path, needs_gpu: bool, is_told_t
         needs_gpu=needs_gpu,
         storage_url=get_secret(Aws.connect(), config.cloud.stack, sweep.header.id) if config.search.storage else None,
     )
-    is_cancelled = every(CANCEL_POLL_SECONDS, lambda: store.get("cancel") is not None)
+    is_cancelled = every(CANCEL_POLL_SECONDS, sweep.is_cancelled)
     return run_machine(job, lambda: is_told_to_stop() or is_cancelled())
 
 

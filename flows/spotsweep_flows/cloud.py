@@ -119,7 +119,7 @@ class Instances:
     def supervisors(self) -> Tasks:
         """One for each instance that there is work for, and for any that an earlier run has left."""
         is_broke = bool(self._slots) and all(slot.out_of_budget for slot in self._slots.values())
-        is_over = is_broke or self._sweep.store.get("cancel") is not None
+        is_over = is_broke or self._sweep.is_cancelled()
         wanted = 0 if is_over else min(self._cloud.instances, len(self._sweep.pending()))
         left = self._site.ledger.slots_in_use(volumes=not self._slots)  # A stuck volume gets one try.
         self._slots = {n: Slot(self._site, n, self._plan if n < wanted else None) for n in {*range(wanted), *left}}

@@ -56,7 +56,7 @@ class Cluster:
         return {} if has_run or not self._sweep.pending() else {"ray": self._supervise}
 
     def _supervise(self) -> None:
-        while not (self._stopping.is_set() or self._sweep.store.get("cancel")):
+        while not (self._stopping.is_set() or self._sweep.is_cancelled()):
             self._submit()
             if not self._running:
                 return

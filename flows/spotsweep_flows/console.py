@@ -11,6 +11,7 @@ from rich.table import Table
 
 console = Console(markup=False, highlight=False, emoji=False)
 errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
+_listeners: list[Callable[[str], None]] = []
 if not console.is_terminal:
     console.width = 1000  # Logs wrap by themselves.
 
@@ -19,12 +20,23 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
 
 
-def say(text: str) -> None:
-    console.print(printable(text), soft_wrap=True)
+def say(text: str, where: Console = console) -> None:
+    where.print(printable(text), soft_wrap=True)
+    for listener in tuple(_listeners):
+        listener(text)
 
 
 def warn(text: str) -> None:
-    errors.print(printable(text), soft_wrap=True)
+    say(text, errors)
+
+
+@contextmanager
+def overheard_by(listener: Callable[[str], None]) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
 
 
 @contextmanager

@@ -1,10 +1,10 @@
-"""Checking a `schedule:`, and counting its firings."""
+"""Checking a `schedule:`, and counting its firings as Prefect's server makes them."""
 
-from datetime import datetime, timedelta
-from itertools import takewhile
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+import asyncio
+from datetime import UTC, datetime, timedelta
+from zoneinfo import available_timezones
 
-from cronsim import CronSim, CronSimError
+from prefect.server.schemas.schedules import CronSchedule
 
 from spotsweep.errors import BadInput
 from spotsweep.spec.config import Schedule
@@ -16,16 +16,19 @@ def firings_in_a_month(wanted: Schedule) -> int:
     """In the busiest 31 days of the coming year."""
     if wanted.cron is None or len(wanted.cron.split()) != 5:
         raise BadInput(f"schedule.cron: needs five fields. {EXAMPLE}")
+    if wanted.timezone not in available_timezones():
+        raise BadInput(f"schedule.timezone: there is no {wanted.timezone}. Write Europe/Berlin, say.")
+    # Prefect gives at most 1,000 times, so minutes, hours and days are counted apart.
+    minute, hour, *days = wanted.cron.split()
     try:
-        now = datetime.now(ZoneInfo(wanted.timezone))
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise BadInput(f"schedule.timezone: there is no {wanted.timezone}. Write Europe/Berlin, say.") from None
-    try:
-        # Every day that fires has the same times, so the days and one day's times are counted apart.
-        minute, hour, *days = wanted.cron.split()
-        times = CronSim(f"{minute} {hour} * * *", now)
-        dates = list(takewhile(lambda at: at < now + timedelta(397), CronSim(" ".join(["0", "12", *days]), now)))
-    except CronSimError as error:
-        raise BadInput(f"schedule.cron: {error}. {EXAMPLE}") from None
-    busiest = max((sum(timedelta() <= other - date < timedelta(30.5) for other in dates) for date in dates), default=1)
-    return busiest * len(times.minutes) * len(times.hours)
+        minutes, hours = (len(_times(cron, days=1)) for cron in (f"{minute} 0 * * *", f"0 {hour} * * *"))
+        dates = _times(f"0 12 {' '.join(days)}", days=397)
+    except ValueError:
+        raise BadInput(f"schedule.cron: {wanted.cron!r} is not one that Prefect can fire. {EXAMPLE}") from None
+    busiest = max((sum(timedelta() <= other - date < timedelta(31) for other in dates) for date in dates), default=1)
+    return busiest * hours * minutes
+
+
+def _times(cron: str, days: int) -> list[datetime]:
+    today = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+    return list(asyncio.run(CronSchedule(cron=cron).get_dates(start=today, end=today + timedelta(days, seconds=-1))))

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from prefect import flow
 
-from spotsweep.errors import SweepError
+from spotsweep.errors import SweepError, explain
 from spotsweep.hashing import digest
 from spotsweep.home import home
 from spotsweep.store import FolderStore, Store
 from spotsweep_aws.s3 import S3Store
 from spotsweep_flows.accounts import deployed, fetch
+from spotsweep_flows.console import warn
 from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.notify import notifying
 from spotsweep_flows.places import key_name
@@ -25,6 +26,14 @@ PLACEMENTS = "placements.json"
 @flow(name="spotsweep-schedule", persist_result=False)
 def firing(spec: str, on: On, out: str | None, stack: str) -> None:
     """A sweep named by its data and its settings. So when neither has changed, it is found finished."""
+    try:
+        _fire(spec, on, out, stack)
+    except Exception as error:
+        warn(explain(error))
+        raise
+
+
+def _fire(spec: str, on: On, out: str | None, stack: str) -> None:
     inputs = Inputs(fetch(spec, on, stack) / "sweep.yaml" if spec.startswith("s3://") else Path(spec), [], on)
     config, name = inputs.config, key_name(inputs.config.name)
     folder, bucket = Path(out) if out else home("schedules", name), None

@@ -1,14 +1,13 @@
 """The Prefect flow of a sweep: prepare, supervise each machine, evaluate, publish."""
 
-from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from prefect import flow, task
+import httpx
 from prefect.artifacts import create_markdown_artifact
-from prefect.cache_policies import NO_CACHE
 
 from spotsweep.evaluation.outputs import save_outputs, save_result
 from spotsweep.store import FolderStore
@@ -18,45 +17,41 @@ from spotsweep.tracking.tracker import Tracker
 from spotsweep_flows.console import say
 from spotsweep_flows.display import summary
 from spotsweep_flows.machines import Machines, Tasks
+from spotsweep_flows.recording import as_flow, as_task
 from spotsweep_flows.request import Request
 
 if TYPE_CHECKING:
     from spotsweep.tracking.mirror import Mirror
 
-T = TypeVar("T")
-
 
 def run_flow(request: Request, sweep: Sweep, machines: Machines, tracker: Tracker) -> dict[str, Any]:
-    # A closure, because Prefect would store a flow's parameters, and these hold connections and secrets.
-    @flow(name="spotsweep", flow_run_name=sweep.spec.config.name, persist_result=False)
-    def sweep_flow() -> dict[str, Any]:
+    def steps() -> dict[str, Any]:
         for name, preparation in machines.preparations().items():
-            _as_task(name, preparation)
+            as_task(name, preparation)
         while supervisors := machines.supervisors():
             _supervise(supervisors, machines)
         copy = FolderStore(request.folder)
-        result, files = _as_task("evaluate", lambda: save_outputs(sweep, machines.spending(), copy))
+        result, files = as_task("evaluate", lambda: save_outputs(sweep, machines.spending(), copy))
         publishing = partial(_publish, request, sweep, result, files)
-        _as_task("publish to MLflow", lambda: tracker.finish(publishing, result["status"]))
+        as_task("publish to MLflow", lambda: tracker.finish(publishing, result["status"]))
         if request.promote and result["status"] == "finished" and (model_uri := result["mlflow"]["model_uri"]):
-            _as_task("promote", lambda: _promote(request, sweep, model_uri))
-        create_markdown_artifact(_markdown(sweep, result), description="The outcome of the sweep")
+            as_task("promote", lambda: _promote(request, sweep, model_uri))
+        with suppress(httpx.HTTPError):
+            create_markdown_artifact(_markdown(sweep, result), description="The outcome of the sweep")
         return result
 
-    return sweep_flow()
-
-
-def _as_task(name: str, work: Callable[[], T]) -> T:
-    return task(name=name, cache_policy=NO_CACHE, persist_result=False)(lambda: work())()
+    return as_flow(sweep.spec.config.name, steps, on_cancel=sweep.cancel)
 
 
 def _supervise(supervisors: Tasks, machines: Machines) -> None:
-    """Whatever ends the wait, be it an error, Ctrl-C or a cancel in Prefect, the machines are stopped."""
+    """Whatever ends the wait, be it an error, Ctrl-C or a crash in Prefect, the machines are stopped."""
     with ThreadPoolExecutor(len(supervisors)) as threads:
         try:
-            futures = [threads.submit(copy_context().run, _as_task, name, work) for name, work in supervisors.items()]
-            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                future.result()
+            left = {threads.submit(copy_context().run, as_task, name, work) for name, work in supervisors.items()}
+            while left:  # Prefect's exceptions cannot break into a wait that has no timeout.
+                done, left = wait(left, timeout=1, return_when=FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
         except BaseException:
             machines.stop()
             raise

@@ -34,3 +34,6 @@ def notifying(inputs: Inputs) -> Iterator[Callable[[dict[str, Any]], None]]:
     except Exception as error:
         post(f"The sweep {name} has failed: {explain(error)}", status="failed")
         raise
+    except BaseException:  # Ctrl-C, a shutdown, or Prefect ending a firing.
+        post(f"The sweep {name} was cancelled.", status="cancelled")
+        raise

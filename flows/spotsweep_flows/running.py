@@ -15,7 +15,7 @@ from spotsweep_flows.display import describe_data, leaderboard, result_lines
 from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.lock import locked
 from spotsweep_flows.notify import notifying
-from spotsweep_flows.prefect_server import prefect_api, reporting_to
+from spotsweep_flows.prefect_client import prefect_api, reporting_to
 from spotsweep_flows.progress import showing
 from spotsweep_flows.request import Request
 

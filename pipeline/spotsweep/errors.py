@@ -31,6 +31,10 @@ def explain(error: BaseException) -> str:
     return without_password(str(error) if hasattr(error, "exit_code") else f"{type(error).__name__}: {error}")
 
 
+def first_line(error: BaseException) -> str:
+    return explain(error).partition("\n")[0]
+
+
 def suggest(typed: object, known: Iterable[str], unlisted: Iterable[str] = (), otherwise: str = "Choose from") -> str:
     """The sentence that follows a complaint about a name."""
     known = list(known)

@@ -132,5 +132,11 @@ class Sweep:
         ended = self.store.list("finals")
         return {final.name: final for final in self.finals(trials) if f"finals/{final.name}/outcome.json" not in ended}
 
+    def cancel(self) -> None:
+        self.store.put("cancel", b"Every controller and worker stops while this file exists.")
+
+    def is_cancelled(self) -> bool:
+        return self.store.get("cancel") is not None
+
     def result(self) -> dict[str, Any] | None:
         return json.loads(self.store.get("result.json") or "null")

@@ -11,8 +11,10 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 
+import httpx
 import pytest
 
+from spotsweep_flows.services import service
 from support import (
     SPOTSWEEP,
     answers,
@@ -113,8 +115,8 @@ def test_kills_at_random_moments_change_nothing(here):
     assert_mirrored(result_in("out"))
 
 
-def test_ctrl_c_and_cancel_stop_it_and_a_second_run_is_refused(here):
-    spec = slow_spec(here, seconds=0.5)
+def test_ctrl_c_and_cancel_stop_it_and_a_second_run_is_refused(here, webhook):
+    spec = slow_spec(here, seconds=0.5, notify={"webhook_env": "HOOK"})
     with run(spec) as process:
         wait_for(lambda: checkpoints(here))
         assert "Another run is using out" in spotsweep("run", spec, "--out", "out", expect=2)
@@ -128,7 +130,40 @@ def test_ctrl_c_and_cancel_stop_it_and_a_second_run_is_refused(here):
         spotsweep("cancel", "out")
         assert process.wait(60) == 1
     assert result_in("out")["status"] == "cancelled"
+    assert [post["status"] for post in webhook] == ["failed", "cancelled", "cancelled"]
     assert_mirrored(result_in("out"))
+
+
+def test_prefect_shows_the_log_and_can_cancel_a_run_whatever_the_proxy(here, prefect):
+    spec = slow_spec(here, seconds=0.01, trials=50, name="watched")
+    with httpx.Client(base_url=prefect, trust_env=False, timeout=200) as api:
+
+        def lines():
+            return api.post("/logs/filter", json={"logs": {"flow_run_id": {"any_": [name]}}}).json()
+
+        with started(*SPOTSWEEP, "run", spec, env={"http_proxy": "http://127.0.0.1:9", "no_proxy": ""}) as process:
+            ours = {"flow_runs": {"name": {"any_": ["watched"]}}}
+            name = wait_for(lambda: api.post("/flow_runs/filter", json=ours).json())[0]["id"]
+            wait_for(lambda: any(" complete: " in line["message"] for line in lines()))
+            api.post(f"/flow_runs/{name}/set_state", json={"state": {"type": "CANCELLING"}})
+            output = process.communicate(timeout=60)[0]
+        assert (process.returncode, result_in("runs/watched")["status"]) == (1, "cancelled"), output
+        assert api.get(f"/flow_runs/{name}").json()["state_type"] == "CANCELLED"
+
+
+def test_a_sweep_ends_well_when_the_users_prefect_goes_away(here):
+    with ExitStack() as server:
+        variables = {"PREFECT_API_URL": f"{server.enter_context(service('prefect', here / 'prefect'))}/api"}
+        variables |= {"PREFECT_HOME": str(here / "client"), "PREFECT_CLIENT_MAX_RETRIES": "0"}
+        with started(
+            *SPOTSWEEP, "run", slow_spec(here, seconds=0.05, trials=2), "--out", "out", env=variables
+        ) as process:
+            wait_for(lambda: httpx.post(f"{variables['PREFECT_API_URL']}/flow_runs/count", timeout=200).json())
+            server.close()
+            output = process.communicate(timeout=200)[0]
+    assert (process.returncode, "goes on without it" in output, "Traceback" in output) == (0, True, False), output
+    assert_mirrored(result_in("out"))
+    assert "Start it, or unset the variable" in spotsweep("run", "sweep.yaml", "--out", "out", env=variables, expect=1)
 
 
 @pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="mounting a small disk takes root on Linux")

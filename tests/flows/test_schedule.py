@@ -185,7 +185,11 @@ def test_the_sweep_workflow_refuses_to_start_without_a_remote_mlflow():
 
 @pytest.mark.parametrize(
     ("cron", "count"),
-    [("0 2 * * *", 31), ("*/30 * * * 1", 240), ("0 0 1 * *", 2), ("61 * * * *", None), ("daily", None)],
+    [
+        *[("0 2 * * *", 31), ("*/30 * * * 1", 240), ("0 0 1 * *", 2), ("* * * * *", 31 * 1440)],
+        *[("0 22-2 * * *", 31 * 5), ("0 2-2 * * *", 31 * 24)],  # As Prefect reads them.
+        *[("61 * * * *", None), ("daily", None), ("0 2 * * 5L", None), ("0 2 31 2 *", None)],
+    ],
 )
 def test_firings_in_the_busiest_month(cron, count):
     if count:

@@ -1,11 +1,10 @@
-import sqlite3
-from contextlib import closing
+import shutil
 
 import pytest
 
 from spotsweep.errors import SweepError
 from spotsweep.evaluation.outputs import save_outputs
-from spotsweep.tracking import tracker
+from spotsweep.tracking import server, tracker
 from spotsweep.tracking.server import connect
 from support import assert_mirrored, begin, tiny, work
 
@@ -55,14 +54,15 @@ def test_a_refusal_is_not_waited_out_and_leaves_no_run_running(ended):
     assert connect().get_run(run).info.status == "FAILED"
 
 
-def test_the_database_of_an_earlier_mlflow_is_migrated_with_all_that_it_holds(home, tmp_path, monkeypatch):
-    from alembic import command
-    from mlflow.store.db.utils import _get_alembic_config
-
+def test_a_later_mlflow_opens_the_database_with_all_that_it_holds(home, tmp_path, monkeypatch):
     connect().create_experiment("from before")
-    (older := tmp_path / "mlflow" / "mlflow.db").parent.mkdir()
-    with closing(sqlite3.connect(home / "mlflow" / "mlflow.db")) as source, closing(sqlite3.connect(older)) as copy:
-        source.backup(copy)
-    command.downgrade(_get_alembic_config(f"sqlite:///{older}"), "-1")
+    from mlflow.store.db import utils
+
+    shutil.copytree(home / "mlflow", tmp_path / "mlflow", ignore=shutil.ignore_patterns("artifacts"))
+    migrations = shutil.copytree(f"{utils._get_package_dir()}/store/db_migrations", tmp_path / "store/db_migrations")
+    later = f"revision, down_revision = 'later', {utils._get_latest_schema_revision()!r}\ndef upgrade(): pass"
+    (migrations / "versions" / "later.py").write_text(later)
+    monkeypatch.setattr(utils, "_get_package_dir", lambda: str(tmp_path))
+    monkeypatch.setattr(server, "version", lambda _: "later", raising=False)
     monkeypatch.setenv("SPOTSWEEP_HOME", str(tmp_path))
     assert connect().get_experiment_by_name("from before")

@@ -12,7 +12,7 @@ from spotsweep_flows.targets import ON_EC2
 def cancel(folder: Folder, /, *, on: Account = "aws", region: Region = None) -> None:
     with opened(folder, on, writing=True) as place:
         sweep = Sweep(place.store)
-        sweep.store.put("cancel", b"Every controller and worker stops while this file exists.")
+        sweep.cancel()
         if place.on in ON_EC2:
             cloud = sweep.spec.config.cloud
             with deployed(place.on, region or cloud.region or place.region, cloud.stack) as (aws, stack):

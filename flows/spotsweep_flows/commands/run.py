@@ -9,6 +9,7 @@ from cyclopts.types import NonNegativeInt
 
 from spotsweep_flows.commands.options import Overrides, SweepFile, Target
 from spotsweep_flows.inputs import Inputs
+from spotsweep_flows.prefect_client import quieten_prefect
 
 EXIT_CODES = {"finished": 0, "budget": 3, "cancelled": 1}
 
@@ -27,6 +28,7 @@ def run(
         signal.signal(number, _keep_interrupting)
     try:
         inputs = Inputs(spec, overrides, on)
+        quieten_prefect()
         from spotsweep_flows.request import Request  # Only now, so that a mistake in the file comes back at once.
         from spotsweep_flows.running import run_sweep
 

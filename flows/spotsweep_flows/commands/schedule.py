@@ -8,6 +8,7 @@ from cyclopts import Parameter
 
 from spotsweep.errors import BadInput
 from spotsweep.hashing import digest
+from spotsweep.passwords import without_password
 from spotsweep.spec.load import blaming, dump
 from spotsweep.spec.references import relocated
 from spotsweep.wording import counted
@@ -15,10 +16,9 @@ from spotsweep_aws.s3 import S3Store
 from spotsweep_flows.accounts import deployed
 from spotsweep_flows.commands.options import SweepFile, Target
 from spotsweep_flows.console import say
-from spotsweep_flows.cron import firings_in_a_month
 from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.places import key_name
-from spotsweep_flows.prefect_server import prefect_api, reporting_to
+from spotsweep_flows.prefect_client import prefect_api, quieten_prefect, reporting_to
 from spotsweep_flows.targets import ON_EC2
 
 
@@ -31,6 +31,9 @@ def schedule(
     work_pool: Annotated[str | None, Parameter(help="Register with this Prefect work pool, and exit.")] = None,
 ) -> None:
     inputs = Inputs(spec, (), on)
+    quieten_prefect()
+    from spotsweep_flows.cron import firings_in_a_month  # It imports Prefect.
+
     with blaming(spec):
         config, firings = inputs.config, firings_in_a_month(inputs.config.schedule)
     cost = f", and can cost at most ${firings * config.cloud.max_cost_usd:,.2f}" * (on in ON_EC2)
@@ -58,7 +61,7 @@ def schedule(
         if work_pool:
             _register(deployment, work_pool)
         else:
-            say(f"Serving it until Ctrl-C. Prefect: {url.removesuffix('/api')}")
+            say(f"Serving it until Ctrl-C. Prefect: {without_password(url).removesuffix('/api')}")
             prefect.serve(deployment, print_starting_message=False)
 
 

@@ -51,7 +51,7 @@ def _follow(sweep: Sweep, place: Place) -> None:
 def _state(sweep: Sweep, place: Place) -> str:
     if not sweep.pending():
         return "finished" if sweep.finals(sweep.trials()) else "failed"
-    if sweep.store.get("cancel"):
+    if sweep.is_cancelled():
         return "cancelled"
     is_attended = place.folder and is_held(place.folder.root / LOCK)
     return "running" if is_attended or (place.spending() or {}).get("running") else "stopped"

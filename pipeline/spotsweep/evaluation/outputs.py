@@ -26,7 +26,7 @@ Outputs = tuple[dict[str, Any], dict[str, bytes]]  # result.json, and the other 
 
 def save_outputs(sweep: Sweep, cloud: dict[str, Any] | None, copy: Store, stopped: str = "budget") -> Outputs:
     """Write them to the sweep folder and to the user's copy of it. `stopped` is the status if work is left."""
-    result, files = _conclude(sweep, cloud, "cancelled" if sweep.store.get("cancel") else stopped)
+    result, files = _conclude(sweep, cloud, "cancelled" if sweep.is_cancelled() else stopped)
     save_result(sweep, copy, result, files)
     sweep.save_summary()
     return result, files

@@ -8,7 +8,7 @@ from typing import ParamSpec, TypeVar
 
 import optuna
 
-from spotsweep.errors import SweepError, explain
+from spotsweep.errors import SweepError, explain, first_line
 from spotsweep.passwords import without_password
 
 OPENING_TRIES = 6
@@ -40,7 +40,7 @@ def patient(action: Callable[P, T]) -> Callable[P, T]:
                 return action(*args, **kwargs)
             except optuna.exceptions.StorageInternalError as error:
                 if time.monotonic() > deadline:
-                    cause = explain(error.__cause__ or error).partition("\n")[0]
+                    cause = first_line(error.__cause__ or error)
                     raise SweepError(f"search.storage: {cause}\nRun the same command again to resume.") from None
                 time.sleep(1)
 

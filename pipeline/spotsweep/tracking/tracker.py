@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from spotsweep.errors import SweepError, explain
+from spotsweep.errors import SweepError, first_line
 from spotsweep.passwords import without_password
 from spotsweep.sweep import Sweep
 from spotsweep.tracking.server import connect, tracking_uri
@@ -46,9 +46,9 @@ class Tracker:
             self._error = None
         except Exception as error:
             if not self._error and not _is_refusal(error):
-                self._say(f"MLflow is behind, and will be brought up to date: {_first_line(error)[:300]}")
+                self._say(f"MLflow is behind, and will be brought up to date: {first_line(error)[:300]}")
             elif not self._error and not self._ending.is_set():
-                self._say(f"MLflow refuses the sweep, which goes on without it: {_first_line(error)}")
+                self._say(f"MLflow refuses the sweep, which goes on without it: {first_line(error)}")
             self._error = error
 
     def finish(self, action: Callable[["Mirror"], None], status: str) -> None:
@@ -74,7 +74,7 @@ class Tracker:
             time.sleep(SYNC_SECONDS)
         raise SweepError(
             f"The results are saved, but MLflow at {without_password(tracking_uri())} lacks them: "
-            f"{_first_line(self._error)}\nOnce that is mended, run the same command again to send them."
+            f"{first_line(self._error)}\nOnce that is mended, run the same command again to send them."
         )
 
     def abandon(self, status: str) -> None:
@@ -93,7 +93,3 @@ class Tracker:
 
 def _is_refusal(error: Exception) -> bool:
     return isinstance(error, SweepError) or getattr(error, "error_code", None) in REFUSALS
-
-
-def _first_line(error: Exception) -> str:
-    return explain(error).partition("\n")[0]

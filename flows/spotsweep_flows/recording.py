@@ -1,0 +1,81 @@
+"""Showing work in Prefect, without making the work depend on Prefect."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from typing import Any, TypeVar
+
+import httpx
+from prefect import flow, task
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas import StateType
+from prefect.context import FlowRunContext
+from prefect.states import Cancelled, Completed, Failed, State
+
+from spotsweep.errors import first_line
+from spotsweep_flows.console import overheard_by, warn
+
+CANCEL_POLL_SECONDS = 5
+ENDINGS = {"cancelled": Cancelled, "failed": Failed}
+T = TypeVar("T")
+Result = dict[str, Any]
+
+
+def as_flow(name: str, work: Callable[[], Result], on_cancel: Callable[[], None]) -> Result:
+    """It has no parameters, because Prefect would store them, and ours hold connections and secrets."""
+
+    def attended() -> Result:
+        with _attending(on_cancel):
+            return work()
+
+    decorator = flow(name="spotsweep", flow_run_name=name, persist_result=False)
+    return _once(decorator, attended, lambda result: ENDINGS.get(result["status"], Completed)())
+
+
+def as_task(name: str, work: Callable[[], T]) -> T:
+    return _once(task(name=name, cache_policy=NO_CACHE, persist_result=False), work, lambda _: None)
+
+
+def _once(decorator: Any, work: Callable[[], T], state: Callable[[T], State | None]) -> T:
+    """Do the work under Prefect; or without it, if it does not answer."""
+    outcome: Future[T] = Future()
+
+    def recorded() -> State | None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+        return state(outcome.result())
+
+    try:
+        decorator(recorded)(return_state=True)
+    except httpx.HTTPError as error:
+        warn(f"Prefect does not answer, and the sweep goes on without it: {first_line(error)}")
+    return outcome.result() if outcome.done() else work()
+
+
+@contextmanager
+def _attending(on_cancel: Callable[[], None]) -> Iterator[None]:
+    """Copy what is said to the run's log, and watch for a cancel: Prefect itself acts only on a deployment's."""
+    if not (run := FlowRunContext.get()) or not run.flow_run:
+        yield
+        return
+    name, context, ending = run.flow_run.id, copy_context(), threading.Event()
+    client: Any = run.client
+    logger = logging.getLogger("prefect.extra.spotsweep")  # A run's own logger would print each line again.
+
+    def watch() -> None:
+        while not ending.wait(CANCEL_POLL_SECONDS):
+            with suppress(Exception):
+                if client.read_flow_run(name).state_type in (StateType.CANCELLING, StateType.CANCELLED):
+                    on_cancel()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        with overheard_by(lambda text: context.copy().run(logger.info, text)):
+            yield
+    finally:
+        ending.set()

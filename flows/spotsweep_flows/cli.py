@@ -9,7 +9,7 @@ import traceback
 from cyclopts import App, CycloptsError, Parameter
 
 from spotsweep import __version__
-from spotsweep.errors import BadInput, explain
+from spotsweep.errors import BadInput, SweepError, explain
 
 app = App(
     name="spotsweep",
@@ -59,12 +59,13 @@ def main() -> None:
 
 
 def _report(error: Exception) -> int:
-    if type(error).__module__.startswith("boto") or isinstance(error, RuntimeError):
+    is_from_aws = type(error).__module__.startswith("boto")
+    if is_from_aws or isinstance(error, RuntimeError):
         from spotsweep_aws.errors import is_logged_out
 
         if is_logged_out(error):
-            error = BadInput(f"{error}\nLog in to AWS (`aws sso login`, say) and run the same command again.", 1)
-    if not (hasattr(error, "exit_code") or isinstance(error, OSError) or type(error).__module__.startswith("boto")):
+            error = SweepError(f"{error}\nLog in to AWS (`aws sso login`, say) and run the same command again.")
+    if not (hasattr(error, "exit_code") or isinstance(error, OSError) or is_from_aws):
         traceback.print_exception(error)
     print(explain(error), file=sys.stderr)
     return getattr(error, "exit_code", 1)

@@ -3,8 +3,7 @@
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
 from contextvars import copy_context
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import httpx
 from prefect.artifacts import create_markdown_artifact
@@ -20,9 +19,6 @@ from spotsweep_flows.machines import Machines, Tasks
 from spotsweep_flows.recording import as_flow, as_task
 from spotsweep_flows.request import Request
 
-if TYPE_CHECKING:
-    from spotsweep.tracking.mirror import Mirror
-
 
 def run_flow(request: Request, sweep: Sweep, machines: Machines, tracker: Tracker) -> dict[str, Any]:
     def steps() -> dict[str, Any]:
@@ -32,8 +28,8 @@ def run_flow(request: Request, sweep: Sweep, machines: Machines, tracker: Tracke
             _supervise(supervisors, machines)
         copy = FolderStore(request.folder)
         result, files = as_task("evaluate", lambda: save_outputs(sweep, machines.spending(), copy))
-        publishing = partial(_publish, request, sweep, result, files)
-        as_task("publish to MLflow", lambda: tracker.finish(publishing, result["status"]))
+        result["mlflow"] = as_task("publish to MLflow", lambda: tracker.finish(result, files))
+        save_result(sweep, copy, result, {})
         if request.promote and result["status"] == "finished" and (model_uri := result["mlflow"]["model_uri"]):
             as_task("promote", lambda: _promote(request, sweep, model_uri))
         with suppress(httpx.HTTPError):
@@ -55,13 +51,6 @@ def _supervise(supervisors: Tasks, machines: Machines) -> None:
         except BaseException:
             machines.stop()
             raise
-
-
-def _publish(request: Request, sweep: Sweep, result: dict[str, Any], files: dict[str, bytes], mirror: "Mirror") -> None:
-    from spotsweep.tracking.outcome import publish  # Only once the tracker has set MLflow up.
-
-    result["mlflow"] = publish(mirror, sweep, result, files)
-    save_result(sweep, FolderStore(request.folder), result, {})
 
 
 def _promote(request: Request, sweep: Sweep, model_uri: str) -> None:

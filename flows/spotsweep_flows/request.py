@@ -8,9 +8,10 @@ from typing import Self
 
 from spotsweep.errors import BadInput
 from spotsweep.store import FolderStore, Store
+from spotsweep_flows.computer import ThisComputer
 from spotsweep_flows.console import say
 from spotsweep_flows.inputs import Inputs
-from spotsweep_flows.machines import Machines, ThisComputer
+from spotsweep_flows.machines import Machines
 from spotsweep_flows.places import POINTER, results_folder
 from spotsweep_flows.targets import ON_EC2
 

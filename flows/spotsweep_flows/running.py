@@ -6,7 +6,7 @@ from typing import Any
 
 from spotsweep.errors import SweepError
 from spotsweep.records import is_tested
-from spotsweep.store import Store
+from spotsweep.store import Store, put_many
 from spotsweep.sweep import Sweep
 from spotsweep.tracking.server import is_own
 from spotsweep.tracking.tracker import Tracker
@@ -47,8 +47,9 @@ def run_sweep(request: Request) -> dict[str, Any]:
 def _begin(inputs: Inputs, store: Store) -> Sweep:
     describe_data(inputs.data.summary)
     is_new = store.get("sweep.json") is None
-    for name, weights in inputs.try_models(strict=inputs.on != "local").items() if is_new else ():
-        store.put(f"files/{name}", weights)
+    if is_new:
+        weights = inputs.try_models(strict=inputs.on != "local")
+        put_many(store, {f"files/{name}": data for name, data in weights.items()})
     sweep = Sweep.begin(store, inputs.spec, inputs.data, inputs.code)
     if warning := sweep.header.objective.too_few_images(sweep.header.data):
         say(warning)

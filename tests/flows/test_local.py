@@ -93,6 +93,8 @@ def test_from_photos_to_predictions_with_no_editing(here):
         (["--set", "train.epoch=1"], "sweep.yaml: train.epoch: unknown key. Did you mean epochs?"),
         (["--set", "data.source=nowhere"], "sweep.yaml: data.source:"),
         (["--set", "model={name: 'gone.py:build'}"], "gone.py does not exist"),
+        (["--set", "search.storage=postgresql://me:${UNSET}@127.0.0.1/a"], "the environment variable UNSET is not set"),
+        (["--set", "mlflow.model_name=..x"], "mlflow.model_name: use up to"),
         (["--out", "."], "holds other files"),
         (["--on", "mars"], "mars"),
     ],

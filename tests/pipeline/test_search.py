@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from spotsweep.errors import BadInput
-from spotsweep.search import checkpoints, journal, sampling
+from spotsweep.search import checkpoints, host, journal, sampling
 from spotsweep.search import strategy as strategy_module
 from spotsweep.search.checkpoints import Checkpoints
 from spotsweep.search.claims import Claims
@@ -112,6 +112,14 @@ def test_no_point_is_tried_twice_however_rarely_it_is_drawn(monkeypatch):
     monkeypatch.setattr(sampling, "DRAWS", 1)
     spec = Spec(tiny(optimizer={}, train={"epochs": {"int": [1, 21]}}, search={"strategy": "random", "trials": 20}))
     assert len({params["train.epochs"] for params in searched(spec, lambda _: 0)}) == 20
+
+
+@pytest.mark.parametrize(("limit", "workers"), [("max", 2), (str(2**30), 1)])
+def test_workers_keep_within_a_containers_memory(tmp_path, monkeypatch, limit, workers):
+    (tmp_path / "memory.max").write_text(f"{limit}\n")
+    monkeypatch.setattr(host, "CONTAINER_MEMORY", tmp_path / "memory.max")
+    monkeypatch.setattr(host, "cores", lambda: 2)
+    assert host.cpu_workers((8, 8)) == workers
 
 
 def test_stopping_again_and_again_changes_no_weights(tmp_path):

@@ -16,13 +16,7 @@ def ended(tmp_path_factory):
 
 
 def published(sweep, result, files):
-    def send(mirror):
-        from spotsweep.tracking.outcome import publish
-
-        result["mlflow"] = publish(mirror, sweep, result, files)
-
-    tracker.Tracker(sweep, print).finish(send, "finished")
-    return result
+    return result | {"mlflow": tracker.Tracker(sweep, print).finish(result, files)}
 
 
 def test_a_model_takes_nothing_from_the_uv_project_that_it_is_registered_in(ended, here):
@@ -40,15 +34,16 @@ def test_a_deleted_parent_run_is_made_again_and_adopts_its_children(ended):
     assert assert_mirrored(published(*ended)).info.run_id != first
 
 
-def test_a_refusal_is_not_waited_out_and_leaves_no_run_running(ended):
-    tracking, tries = tracker.Tracker(ended[0], print), []
-
-    def refused(mirror):
+def test_a_refusal_is_not_waited_out_and_leaves_no_run_running(ended, monkeypatch):
+    def refused(mirror, *_):
         tries.append(mirror.run_id)
         mirror.client.create_registered_model("a/b")
 
+    connect()
+    monkeypatch.setattr("spotsweep.tracking.outcome.publish", refused)
+    tracking, tries = tracker.Tracker(ended[0], print), []
     with pytest.raises(SweepError, match="Invalid model name"):
-        tracking.finish(refused, "finished")
+        tracking.finish(*ended[1:])
     tracking.abandon("failed")
     (run,) = tries
     assert connect().get_run(run).info.status == "FAILED"

@@ -1,8 +1,8 @@
-"""A sweep file's `schedule:` as a Prefect deployment."""
+"""`schedule`."""
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter
 
@@ -32,50 +32,23 @@ def schedule(
 ) -> None:
     inputs = Inputs(spec, (), on)
     quieten_prefect()
-    from spotsweep_flows.cron import firings_in_a_month  # It imports Prefect.
+    from spotsweep_flows import cron, deployment  # They import Prefect.
 
     with blaming(spec):
-        config, firings = inputs.config, firings_in_a_month(inputs.config.schedule)
+        config, firings = inputs.config, cron.firings_in_a_month(inputs.config.schedule)
     cost = f", and can cost at most ${firings * config.cloud.max_cost_usd:,.2f}" * (on in ON_EC2)
     say(f"{config.name} fires up to {counted(firings, 'time')} in a month{cost}.")
     if work_pool and not os.environ.get("PREFECT_API_URL"):
         raise BadInput("--work-pool needs the Prefect server that has the pool. Set PREFECT_API_URL.")
-    source = _store_bundle(inputs) if work_pool else str(inputs.path.resolve())
-    folder = str(out.resolve()) if out else None if work_pool else str(Path("runs", config.name).resolve())
+    if not work_pool:
+        inputs.check_variables()  # Now, rather than at the first firing.
     with prefect_api("prefect-schedules") as url, reporting_to(url):
-        import prefect
-        from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
-        from prefect.schedules import Cron
-        from prefect.types.entrypoint import EntrypointType
-
-        from spotsweep_flows.firing import firing
-
-        deployment: Any = firing.to_deployment(
-            config.name,
-            schedules=[Cron(str(config.schedule.cron), timezone=config.schedule.timezone, slug="spotsweep")],
-            parameters={"spec": source, "on": on, "out": folder, "stack": config.cloud.stack},
-            concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW),
-            work_pool_name=work_pool,
-            entrypoint_type=EntrypointType.MODULE_PATH,
-        )
         if work_pool:
-            _register(deployment, work_pool)
+            deployment.register(inputs, _store_bundle(inputs), out, work_pool)
+            say(f"Registered with the work pool {work_pool}.")
         else:
             say(f"Serving it until Ctrl-C. Prefect: {without_password(url).removesuffix('/api')}")
-            prefect.serve(deployment, print_starting_message=False)
-
-
-def _register(deployment: Any, work_pool: str) -> None:
-    from prefect import get_client
-    from prefect.exceptions import ObjectNotFound
-
-    with get_client(sync_client=True) as client:
-        try:
-            client.read_work_pool(work_pool)
-        except ObjectNotFound:
-            raise BadInput(f"--work-pool: there is no {work_pool}. `prefect work-pool create` makes one.") from None
-    deployment.apply()
-    say(f"Registered with the work pool {work_pool}.")
+            deployment.serve(inputs, out or Path("runs", config.name))
 
 
 def _store_bundle(inputs: Inputs) -> str:

@@ -2,9 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 from spotsweep.errors import SweepError, first_line
 from spotsweep.passwords import without_password
@@ -30,51 +30,52 @@ class Tracker:
 
     def _follow(self) -> None:
         while not self._ending.is_set():
-            self._try(lambda _: None)
+            with self._trying():
+                self._synced()
             self._ending.wait(SYNC_SECONDS)
 
-    def _try(self, then: Callable[["Mirror"], None]) -> None:
-        try:
-            if self._error or not self._mirror:
-                client = connect()
-                import spotsweep.tracking.outcome  # noqa: F401  Now, rather than while the user waits at the end.
-                from spotsweep.tracking.mirror import Mirror
+    def _synced(self) -> "Mirror":
+        if self._error or not self._mirror:
+            client = connect()  # It sets MLflow up, so it comes before the imports. They take seconds.
+            from spotsweep.tracking.mirror import Mirror
+            from spotsweep.tracking.outcome import publish
 
-                self._mirror = Mirror(client, self._sweep)
-            self._mirror.sync(self._sweep.trials())
-            then(self._mirror)
+            self._mirror, self._publish = Mirror(client, self._sweep), publish
+        self._mirror.sync(self._sweep.trials())
+        return self._mirror
+
+    @contextmanager
+    def _trying(self) -> Iterator[None]:
+        """Keeps an error, and says when an outage begins."""
+        try:
+            yield
             self._error = None
         except Exception as error:
-            if not self._error and not _is_refusal(error):
-                self._say(f"MLflow is behind, and will be brought up to date: {first_line(error)[:300]}")
-            elif not self._error and not self._ending.is_set():
-                self._say(f"MLflow refuses the sweep, which goes on without it: {first_line(error)}")
+            if not self._error and not self._ending.is_set():
+                self._say(f"MLflow is behind, and the sweep goes on without it: {first_line(error)}")
             self._error = error
 
-    def finish(self, action: Callable[["Mirror"], None], status: str) -> None:
-        """Bring MLflow up to date, do one more thing there, and end the sweep's run."""
+    def finish(self, result: dict[str, Any], files: dict[str, bytes]) -> dict[str, Any]:
+        """Bring MLflow up to date, publish the outcome, and end the sweep's run. Returns the `mlflow` of the result."""
         self._ending.set()
-
-        def last(mirror: "Mirror") -> None:
-            action(mirror)
-            mirror.close(status)
-            self._mirror = None
-
         deadline = time.monotonic() + PATIENCE_SECONDS
         self._follower.join(PATIENCE_SECONDS / 3)
         if self._follower.is_alive():
             self._say("The results are saved. Waiting for MLflow.")
             self._follower.join()
         while not self._error or time.monotonic() < deadline:
-            self._try(last)
-            if not self._error:
-                return
-            if _is_refusal(self._error):
+            with self._trying():
+                mirror = self._synced()
+                links = self._publish(mirror, self._sweep, result, files)
+                mirror.close(result["status"])
+                self._mirror = None
+                return links
+            if self._error and _is_refusal(self._error):
                 break
             time.sleep(SYNC_SECONDS)
         raise SweepError(
             f"The results are saved, but MLflow at {without_password(tracking_uri())} lacks them: "
-            f"{first_line(self._error)}\nOnce that is mended, run the same command again to send them."
+            f"{self._error and first_line(self._error)}\nOnce that is mended, run the same command again to send them."
         )
 
     def abandon(self, status: str) -> None:

@@ -1,0 +1,39 @@
+"""A sweep file's `schedule:` as a Prefect deployment."""
+
+from pathlib import Path
+from typing import Any
+
+import prefect
+from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+from prefect.exceptions import ObjectNotFound
+from prefect.schedules import Cron
+from prefect.types.entrypoint import EntrypointType
+
+from spotsweep.errors import BadInput
+from spotsweep_flows.firing import firing
+from spotsweep_flows.inputs import Inputs
+
+
+def serve(inputs: Inputs, out: Path) -> None:
+    prefect.serve(_deployment(inputs, str(inputs.path.resolve()), out, None), print_starting_message=False)
+
+
+def register(inputs: Inputs, bundle: str, out: Path | None, work_pool: str) -> None:
+    with prefect.get_client(sync_client=True) as client:
+        try:
+            client.read_work_pool(work_pool)
+        except ObjectNotFound:
+            raise BadInput(f"--work-pool: there is no {work_pool}. `prefect work-pool create` makes one.") from None
+    _deployment(inputs, bundle, out, work_pool).apply()
+
+
+def _deployment(inputs: Inputs, spec: str, out: Path | None, work_pool: str | None) -> Any:
+    config = inputs.config
+    return firing.to_deployment(
+        config.name,
+        schedules=[Cron(str(config.schedule.cron), timezone=config.schedule.timezone, slug="spotsweep")],
+        parameters={"spec": spec, "on": inputs.on, "out": out and str(out.resolve()), "stack": config.cloud.stack},
+        concurrency_limit=ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW),
+        work_pool_name=work_pool,
+        entrypoint_type=EntrypointType.MODULE_PATH,
+    )

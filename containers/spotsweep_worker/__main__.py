@@ -16,7 +16,7 @@ from spotsweep.search.job import Job, every
 from spotsweep.sweep import Sweep
 from spotsweep_aws.account import Aws
 from spotsweep_aws.ledger import Exit, Launch, Ledger, Reason
-from spotsweep_aws.s3 import S3Store
+from spotsweep_aws.s3 import S3Store, prepared_data
 from spotsweep_aws.secrets import get_secret
 from spotsweep_worker.notice import Notice, metadata_url
 
@@ -59,7 +59,7 @@ def _work(store: S3Store, launch: Launch, disk: Path, needs_gpu: bool, is_told_t
 
     sweep = Sweep(store)
     config = sweep.spec.config
-    S3Store(f"s3://{store.bucket}/data/{sweep.header.data.hash}").download(disk / "data")
+    S3Store(prepared_data(store.bucket, sweep.header.data.hash)).download(disk / "data")
     job = Job(
         open_store=partial(S3Store, store.url),
         machine=launch.machine,

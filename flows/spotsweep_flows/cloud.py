@@ -23,7 +23,7 @@ from spotsweep_aws.offers import InstanceType, instance_types, machine_image
 from spotsweep_aws.orders import Plan
 from spotsweep_aws.reaper import reap
 from spotsweep_aws.rehearsal.connect import put_manifest
-from spotsweep_aws.s3 import S3Store
+from spotsweep_aws.s3 import S3Store, prepared_data
 from spotsweep_aws.secrets import delete_secret, put_secret
 from spotsweep_aws.site import Site
 from spotsweep_aws.slot import Slot
@@ -71,6 +71,7 @@ class Instances:
     def __init__(self, aws: Aws, inputs: Inputs) -> None:
         self._aws, self._inputs, self._on, self._cloud = aws, inputs, inputs.on, inputs.config.cloud
         self._stack = find_stack(aws, self._cloud.stack)
+        self._stack.check_revision()
         self._stopping, self._slots = threading.Event(), dict[int, Slot]()
         if inputs.written_storage and self._stack.parameters["Network"] == "private":
             raise BadInput("search.storage: workers in a private network cannot reach it. Deploy with --subnets.")
@@ -112,7 +113,7 @@ class Instances:
 
     def _upload(self) -> None:
         dataset = self._inputs.data.dataset
-        S3Store(f"{self._stack.url}/data/{dataset.summary.hash}", self._aws).upload(dataset.folder)
+        S3Store(prepared_data(self._stack.outputs["Bucket"], dataset.summary.hash), self._aws).upload(dataset.folder)
         if url := self._inputs.storage_url:
             put_secret(self._aws, self._stack, self._sweep.header.id, url)
 

@@ -1,22 +1,19 @@
 """The Prefect flow of a sweep: prepare, supervise each machine, evaluate, publish."""
 
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import suppress
 from contextvars import copy_context
 from typing import Any
 
-import httpx
 from prefect.artifacts import create_markdown_artifact
 
 from spotsweep.evaluation.outputs import save_outputs, save_result
 from spotsweep.store import FolderStore
 from spotsweep.sweep import Sweep
-from spotsweep.tracking.server import connect
 from spotsweep.tracking.tracker import Tracker
 from spotsweep_flows.console import say
 from spotsweep_flows.display import summary
 from spotsweep_flows.machines import Machines, Tasks
-from spotsweep_flows.recording import as_flow, as_task
+from spotsweep_flows.recording import as_flow, as_task, despite_an_outage
 from spotsweep_flows.request import Request
 
 
@@ -32,7 +29,7 @@ def run_flow(request: Request, sweep: Sweep, machines: Machines, tracker: Tracke
         save_result(sweep, copy, result, {})
         if request.promote and result["status"] == "finished" and (model_uri := result["mlflow"]["model_uri"]):
             as_task("promote", lambda: _promote(request, sweep, model_uri))
-        with suppress(httpx.HTTPError):
+        with despite_an_outage():
             create_markdown_artifact(_markdown(sweep, result), description="The outcome of the sweep")
         return result
 
@@ -56,7 +53,7 @@ def _supervise(supervisors: Tasks, machines: Machines) -> None:
 def _promote(request: Request, sweep: Sweep, model_uri: str) -> None:
     from spotsweep.tracking.promotion import promote
 
-    say(promote(connect(), model_uri, sweep, request.inputs.listing.items))
+    say(promote(model_uri, sweep, request.inputs.listing.items))
 
 
 def _markdown(sweep: Sweep, result: dict[str, Any]) -> str:

@@ -35,8 +35,7 @@ def prefect_api(kind: str = "prefect") -> Iterator[str]:
     if url := os.environ.get("PREFECT_API_URL"):
         yield url
         return
-    if (proxies := urllib.request.getproxies_environment()) and proxies.get("no") != "*":
-        os.environ["no_proxy"] = ",".join(filter(None, [proxies.get("no"), "127.0.0.1"]))
+    _bypass_proxies()
     with service(kind, home(kind)) as url:
         yield f"{url}/api"
 
@@ -60,6 +59,13 @@ def reporting_to(url: str) -> Iterator[None]:
                     threads.submit(queue.drain_all, timeout=1 if sys.exception() else 5)
 
 
+def _bypass_proxies() -> None:
+    """Prefect's client would send even loopback to one. Any variable hides macOS's own, so those are copied too."""
+    if (proxies := urllib.request.getproxies()) and not {"*", "127.0.0.1"} & set(proxies.get("no", "").split(",")):
+        proxies["no"] = f"{proxies.get('no', '')},127.0.0.1".lstrip(",")
+        os.environ.update({f"{scheme}_proxy": value for scheme, value in proxies.items()})
+
+
 def _check_answers(url: str) -> None:
     from prefect import get_client
 
@@ -74,6 +80,6 @@ def _check_answers(url: str) -> None:
 
 def _await_boot(url: str) -> None:
     try:
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health", timeout=BOOT_SECONDS).close()
+        urllib.request.urlopen(f"{url}/health", timeout=BOOT_SECONDS).close()
     except OSError as error:
         raise SweepError(f"Prefect's server did not start ({error}). See server.log under {home()}.") from None

@@ -15,6 +15,7 @@ def check_cloud(cloud: Cloud, on: On) -> list[str]:
     with account(on, cloud.region, cloud.stack) as aws:
         lines = [f"Logged in as {aws.client('sts').get_caller_identity()['Arn']}, in {aws.region}."]
         stack, types = find_stack(aws, cloud.stack), offers.instance_types(aws, cloud.instance_types)
+        stack.check_revision()
         if missing := set(cloud.instance_types) - {each.name for each in types}:
             lines.append(f"{aws.region} has no {', '.join(sorted(missing))}.")
         offers.machine_image(aws, types[0].architecture)

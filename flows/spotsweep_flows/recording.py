@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import httpx
 from prefect import flow, task
@@ -26,35 +26,51 @@ Result = dict[str, Any]
 
 def as_flow(name: str, work: Callable[[], Result], on_cancel: Callable[[], None]) -> Result:
     """It has no parameters, because Prefect would store them, and ours hold connections and secrets."""
+    once = Once(work)
 
-    def attended() -> Result:
+    @flow(name="spotsweep", flow_run_name=name, persist_result=False)
+    def recorded() -> State:
         with _attending(on_cancel):
-            return work()
+            return ENDINGS.get(once()["status"], Completed)()
 
-    decorator = flow(name="spotsweep", flow_run_name=name, persist_result=False)
-    return _once(decorator, attended, lambda result: ENDINGS.get(result["status"], Completed)())
+    with despite_an_outage():
+        recorded(return_state=True)
+    return once()
 
 
 def as_task(name: str, work: Callable[[], T]) -> T:
-    return _once(task(name=name, cache_policy=NO_CACHE, persist_result=False), work, lambda _: None)
+    once = Once(work)
+
+    @task(name=name, cache_policy=NO_CACHE, persist_result=False)
+    def recorded() -> None:
+        once()
+
+    with despite_an_outage():
+        recorded()
+    return once()
 
 
-def _once(decorator: Any, work: Callable[[], T], state: Callable[[T], State | None]) -> T:
-    """Do the work under Prefect; or without it, if it does not answer."""
-    outcome: Future[T] = Future()
+class Once(Generic[T]):
+    """The first call does the work, be it Prefect's or ours. A later one returns or raises the same."""
 
-    def recorded() -> State | None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-        return state(outcome.result())
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._work, self._outcome = work, Future[T]()
 
+    def __call__(self) -> T:
+        if not self._outcome.done():
+            try:
+                self._outcome.set_result(self._work())
+            except BaseException as error:  # Ctrl-C too: Prefect's own error may take its place.
+                self._outcome.set_exception(error)
+        return self._outcome.result()
+
+
+@contextmanager
+def despite_an_outage() -> Iterator[None]:
     try:
-        decorator(recorded)(return_state=True)
+        yield
     except httpx.HTTPError as error:
-        warn(f"Prefect does not answer, and the sweep goes on without it: {first_line(error)}")
-    return outcome.result() if outcome.done() else work()
+        warn(f"Prefect does not answer, so its record of the sweep is incomplete: {first_line(error)}")
 
 
 @contextmanager

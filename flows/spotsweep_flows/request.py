@@ -13,7 +13,7 @@ from spotsweep_flows.console import say
 from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.machines import Machines
 from spotsweep_flows.places import POINTER, results_folder
-from spotsweep_flows.targets import ON_EC2
+from spotsweep_flows.targets import ON_EC2, On
 
 
 @dataclass(frozen=True)
@@ -35,19 +35,20 @@ class Request:
         return cls(inputs, results_folder(out), out.rstrip("/"), interrupt, promote)
 
     def open(self, lock: int, resources: ExitStack) -> tuple[Store, Machines]:
-        on, cloud = self.inputs.on, self.inputs.config.cloud
-        held_on, held_address = _holdings(self.folder)
+        inputs, (held_on, held_address) = self.inputs, _holdings(self.folder)
         address = self.address or held_address
-        is_remote = bool(address) or on in ON_EC2
-        if held_on not in (None, on if is_remote else "local") or held_address not in (None, address):
+        if held_on not in (None, _held_as(inputs.on, address)) or held_address not in (None, address):
             raise BadInput(f"{self.folder} holds a sweep that runs --on {held_on}. Choose another --out.")
-        if not is_remote:
-            return FolderStore(self.folder), ThisComputer(self.inputs, lock) if on == "local" else _cluster(self.inputs)
+        if address or inputs.on in ON_EC2:
+            return self._open_in_s3(address, resources)
+        return FolderStore(self.folder), ThisComputer(inputs, lock) if inputs.on == "local" else _cluster(inputs)
 
+    def _open_in_s3(self, address: str | None, resources: ExitStack) -> tuple[Store, Machines]:
         from spotsweep_aws.s3 import S3Store
         from spotsweep_flows.accounts import account
         from spotsweep_flows.cloud import Instances
 
+        on, cloud = self.inputs.on, self.inputs.config.cloud
         aws = resources.enter_context(account(on, cloud.region, cloud.stack, self.interrupt))
         if on == "ray":
             address, machines = str(address), _cluster(self.inputs)
@@ -73,8 +74,13 @@ def _holdings(folder: Path) -> tuple[str | None, str | None]:
     return "local" if store.get("sweep.json") else pointer.get("on"), pointer.get("url")
 
 
+def _held_as(on: On, address: str | None) -> str:
+    """A sweep on a disk can pass between this computer and Ray."""
+    return on if address or on in ON_EC2 else "local"
+
+
 def _default_folder(inputs: Inputs) -> Path:
     """runs/<name>, unless that holds the sweep as it ran somewhere else, such as its rehearsal."""
     usual, other = (Path("runs", inputs.config.name + suffix) for suffix in ("", f"-{inputs.on}"))
-    is_taken = _holdings(usual)[0] not in (None, inputs.on if inputs.on in ON_EC2 else "local")
+    is_taken = _holdings(usual)[0] not in (None, _held_as(inputs.on, None))
     return other if is_taken or other.exists() else usual

@@ -23,8 +23,9 @@ from spotsweep_flows.request import Request
 def run_sweep(request: Request) -> dict[str, Any]:
     """Returns result.json, unless every trial has failed."""
     inputs = request.inputs
-    inputs.check_variables()
-    with notifying(inputs) as notify, locked(request.folder) as lock, ExitStack() as stack:
+    with notifying(inputs) as notify, ExitStack() as stack:
+        inputs.check_variables()
+        lock = stack.enter_context(locked(request.folder))
         prefect_url = stack.enter_context(prefect_api())
         store, machines = request.open(lock, stack)
         stack.callback(machines.stop)

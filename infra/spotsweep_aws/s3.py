@@ -15,6 +15,11 @@ CONFLICT_TRIES = 10
 FRESH_DAYS = 15  # Half of the time for which the stack's bucket keeps prepared data.
 
 
+def prepared_data(bucket: str, contents: str) -> str:
+    """Under a prefix that expires, and where no user would therefore think to keep images."""
+    return f"s3://{bucket}/spotsweep-cache/{contents}"
+
+
 class S3Store:
     """Implements spotsweep's Store. Encryption is the bucket's default."""
 

@@ -11,6 +11,7 @@ from spotsweep_aws.account import Aws, as_tags, tags_of
 from spotsweep_aws.errors import BadSetup, CloudError
 
 TEMPLATE = Path(__file__).with_name("template.yaml")
+REVISION = 2
 GPU_TYPES = ["g6.xlarge", "g5.xlarge", "g4dn.xlarge"]  # A new VPC takes the zones that offer most of these.
 
 
@@ -24,6 +25,10 @@ class Stack:
     @property
     def url(self) -> str:
         return f"s3://{self.outputs['Bucket']}"
+
+    def check_revision(self) -> None:
+        if int(self.outputs.get("Revision", 1)) < REVISION:
+            raise BadSetup(f"An earlier spotsweep made the stack. Run `spotsweep deploy --stack {self.name}`.")
 
 
 def find_stack(aws: Aws, name: str) -> Stack:

@@ -210,7 +210,7 @@ Resources:
       LifecycleConfiguration:
         Rules:
           - {Id: unfinished-uploads, Status: Enabled, AbortIncompleteMultipartUpload: {DaysAfterInitiation: 1}}
-          - {Id: prepared-data, Status: Enabled, Prefix: data/, ExpirationInDays: 30}  # A run uploads it again.
+          - {Id: prepared-data, Status: Enabled, Prefix: spotsweep-cache/, ExpirationInDays: 30}
   BucketPolicy:
     Type: AWS::S3::BucketPolicy
     Properties:
@@ -258,7 +258,7 @@ Resources:
             Version: "2012-10-17"
             Statement:
               - {Effect: Allow, Action: s3:ListBucket, Resource: !GetAtt Bucket.Arn}
-              - {Effect: Allow, Action: s3:GetObject, Resource: !Sub "${Bucket.Arn}/data/*"}
+              - {Effect: Allow, Action: s3:GetObject, Resource: !Sub "${Bucket.Arn}/spotsweep-cache/*"}
               - Effect: Allow
                 Action: [s3:GetObject, s3:PutObject, s3:AbortMultipartUpload]
                 Resource: !Sub ${Bucket.Arn}/sweeps/*
@@ -455,6 +455,7 @@ Resources:
                 Resource: !GetAtt Repository.Arn
 
 Outputs:
+  Revision: {Value: "2"}  # Raise it, here and in stack.py, when sweeps cannot run on the stack as it was.
   Bucket: {Value: !Ref Bucket}
   Key: {Value: !GetAtt Key.Arn}
   Repository: {Value: !GetAtt Repository.RepositoryUri}

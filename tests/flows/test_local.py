@@ -163,7 +163,7 @@ def test_a_sweep_ends_well_when_the_users_prefect_goes_away(here):
             wait_for(lambda: httpx.post(f"{variables['PREFECT_API_URL']}/flow_runs/count", timeout=200).json())
             server.close()
             output = process.communicate(timeout=200)[0]
-    assert (process.returncode, "goes on without it" in output, "Traceback" in output) == (0, True, False), output
+    assert (process.returncode, "Prefect does not answer" in output, "Traceback" in output) == (0, True, False), output
     assert_mirrored(result_in("out"))
     assert "Start it, or unset the variable" in spotsweep("run", "sweep.yaml", "--out", "out", env=variables, expect=1)
 

@@ -5,7 +5,7 @@ from cfnlint.decode import cfn_yaml
 from spotsweep_aws.account import Aws
 from spotsweep_aws.errors import BadSetup, CloudError
 from spotsweep_aws.rehearsal.connect import dummy_session
-from spotsweep_aws.stack import TEMPLATE, Stack, deploy, destroy, find_stack
+from spotsweep_aws.stack import REVISION, TEMPLATE, Stack, deploy, destroy, find_stack
 
 RESOURCES = cfn_yaml.load(TEMPLATE)["Resources"]
 
@@ -38,10 +38,16 @@ def test_the_template_keeps_its_security_promises():
         assert trust["Condition"]["StringEquals"]["token.actions.githubusercontent.com:sub"] == {"Ref": subject}
 
 
+def test_a_stack_of_an_earlier_revision_asks_to_be_deployed_again():
+    assert cfn_yaml.load(TEMPLATE)["Outputs"]["Revision"]["Value"] == str(REVISION)
+    with pytest.raises(BadSetup, match="spotsweep deploy --stack old"):
+        Stack("old", {}, {}, {}).check_revision()
+
+
 def test_deploying_again_changes_nothing_and_two_stacks_share_nothing(moto):
     first, (second, _) = find_stack(moto, "spotsweep"), deploy(moto, "other", {"Network": "private"}, {"team": "a"})
     assert deploy(moto, "other", {}, {}) == (second, False)
-    assert not set(first.outputs.values()) & set(second.outputs.values())
+    assert [key for key in first.outputs if first.outputs[key] == second.outputs[key]] == ["Revision"]
     subnets = list(moto.each("ec2", "describe_subnets", "Subnets", SubnetIds=first.outputs["Subnets"].split(",")))
     assert len({subnet["AvailabilityZone"] for subnet in subnets}) == 3
     own, _ = deploy(moto, "own", {"SubnetIds": subnets[0]["SubnetId"]}, {})

@@ -6,13 +6,18 @@ from spotsweep.errors import SweepError
 from spotsweep.evaluation.outputs import save_outputs
 from spotsweep.tracking import server, tracker
 from spotsweep.tracking.server import connect
-from support import assert_mirrored, begin, tiny, work
+from support import assert_mirrored, begin, tiny, wait_for, work
 
 
 @pytest.fixture(scope="module")
 def ended(tmp_path_factory):
     sweep = work(begin(tmp_path_factory.mktemp("sweep"), tiny(name="tracked")))
     return sweep, *save_outputs(sweep, None, sweep.store)
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(tracker, "SYNC_SECONDS", 0.1)
 
 
 def published(sweep, result, files):
@@ -30,8 +35,11 @@ def test_a_model_takes_nothing_from_the_uv_project_that_it_is_registered_in(ende
 
 
 def test_a_deleted_parent_run_is_made_again_and_adopts_its_children(ended):
-    connect().delete_run(first := published(*ended)["mlflow"]["run_id"])
-    assert assert_mirrored(published(*ended)).info.run_id != first
+    sweep, result, files = ended
+    first, tracking = published(*ended)["mlflow"]["run_id"], tracker.Tracker(sweep, print)
+    wait_for(lambda: connect().get_run(first).info.status == "RUNNING")
+    connect().delete_run(first)
+    assert assert_mirrored(result | {"mlflow": tracking.finish(result | {"cloud": {}}, files)}).info.run_id != first
 
 
 def test_a_refusal_is_not_waited_out_and_leaves_no_run_running(ended, monkeypatch):
@@ -45,8 +53,15 @@ def test_a_refusal_is_not_waited_out_and_leaves_no_run_running(ended, monkeypatc
     with pytest.raises(SweepError, match="Invalid model name"):
         tracking.finish(*ended[1:])
     tracking.abandon("failed")
-    (run,) = tries
-    assert connect().get_run(run).info.status == "FAILED"
+    assert (len(tries), connect().get_run(tries[0]).info.status) == (2, "FAILED")
+
+
+def test_a_database_that_is_up_to_date_is_not_written_over(home):
+    connect()
+    before = (home / "mlflow" / "mlflow.db").stat().st_mtime_ns
+    next((home / "mlflow").glob("migrated-*")).unlink()
+    connect()
+    assert (home / "mlflow" / "mlflow.db").stat().st_mtime_ns == before
 
 
 def test_a_later_mlflow_opens_the_database_with_all_that_it_holds(home, tmp_path, monkeypatch):

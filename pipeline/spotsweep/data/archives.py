@@ -29,7 +29,7 @@ def unpack(archive: Path) -> Path:
     """The folder of the archive's regular files. Links and devices are never created."""
     versions = home("cache", "archives", digest(str(archive)))
     try:
-        return stock(versions / digest(stamp(archive)), partial(_extract, archive), keep=0)
+        return stock(versions / digest(stamp(archive)), partial(_extract, archive), room=1)
     except DAMAGE as error:
         cause = str(error).partition("\n")[0].rstrip(":")
         raise BadInput(f"{archive}: cannot be unpacked ({cause}). Make or download it again.") from None

@@ -22,7 +22,7 @@ from spotsweep.store import FolderStore
 
 SCRATCH_SIDE = 64
 PRETRAINED_SIDE = 224
-ARRAYS_KEPT = 3  # Beside the newest. Making them again needs no decoding.
+ARRAYS_KEPT = 4  # Making them again needs no decoding.
 
 
 class Prepared(BaseModel):
@@ -56,7 +56,7 @@ def prepare(listing: Listing, data: Data, *, pretrained: bool, progress: Progres
         groups = [image.item.group or None for image in images]
         contents = digest(size, data.fit, classes, counts, groups, [(i.look, i.item.label) for i in images])
         write = partial(_write_arrays, images, classes, cache)
-        folder = stock(home("cache", "data") / contents, write, keep=ARRAYS_KEPT)
+        folder = stock(home("cache", "data") / contents, write, room=ARRAYS_KEPT)
     pixels = np.load(folder / "images.npy", mmap_mode="r")
     mean, std = _moments(pixels[: sum(counts["train"])])
     prepared = Prepared(

@@ -22,9 +22,8 @@ DRAWS = 50
 def sample(spec: Spec, number: int, history: list[FrozenTrial]) -> FrozenTrial:
     """A running trial at a point that has not been tried, if there is one."""
     tried = list(map(params_of, history))
-    for point, drawn in _candidates(spec, number, history):  # noqa: B007
-        if spec.params(point) not in tried:
-            break
+    untried = (each for each in _candidates(spec, number, history) if spec.params(each[0]) not in tried)
+    point, drawn = next(untried, None) or next(_candidates(spec, number, history))
     recipe = validate(point).recipe.model_dump(mode="json", exclude_defaults=True)
     attributes = {"number": number, "params": spec.params(point), "recipe": recipe}
     return create_trial(state=TrialState.RUNNING, user_attrs=attributes, **drawn)
@@ -63,14 +62,14 @@ def _sampler(strategy: str, seed: int, history: list[FrozenTrial]) -> tuple[Base
 
 
 def _all_scored(history: list[FrozenTrial]) -> list[FrozenTrial]:
-    """With the worst score for each trial that was pruned or diverged. GP would ignore it, and try there again."""
-    worst = min((trial.value or 0 for trial in history if trial.state == TrialState.COMPLETE), default=0)
-    return [
-        create_trial(params=trial.params, distributions=trial.distributions, value=worst)
-        if trial.state == TrialState.PRUNED
-        else trial
-        for trial in history
-    ]
+    """GP ignores a trial that is not complete. A pruned one counts by its last score, a diverged one as the worst."""
+    worst = min((trial.value for trial in history if trial.value is not None), default=0)
+
+    def completed(trial: FrozenTrial) -> FrozenTrial:
+        value = worst if trial.value is None else trial.value
+        return create_trial(params=trial.params, distributions=trial.distributions, value=value)
+
+    return [completed(trial) if trial.state == TrialState.PRUNED else trial for trial in history]
 
 
 def _choose(trial: optuna.Trial, name: str, axis: space.Choice | space.Range) -> float:

@@ -19,6 +19,7 @@ from spotsweep.sweep import Sweep
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
 
+REDRAWS = 2  # When another worker drew the same point at the same moment.
 STATES = {
     "complete": TrialState.COMPLETE,
     "pruned": TrialState.PRUNED,
@@ -48,17 +49,21 @@ class Strategy:
     def propose(self, number: int) -> tuple[Recipe, dict[str, Any]]:
         """A trial's recipe and swept values. Asking again gives the same ones."""
         self._catch_up()
-        study, trial = self._study(number), self._find(number)
-        for _ in range(3):
-            history = study.get_trials(deepcopy=False)
-            if trial and params_of(trial) not in map(params_of, history[: trial.number]):
+        study, trial = self._study(number), self._find(number) or self._add(number)
+        for _ in range(REDRAWS):
+            if params_of(trial) not in map(params_of, study.get_trials(deepcopy=False)[: trial.number]):
                 break
-            if trial:  # Another worker drew the same point at the same moment.
-                study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
-            study.add_trial(sample(self._spec, number, history))  # One write, so that a kill cannot leave half a point.
-            trial = self._find(number)
-        assert trial
+            study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
+            trial = self._add(number)
         return Recipe.model_validate(trial.user_attrs["recipe"]), params_of(trial)
+
+    def _add(self, number: int) -> FrozenTrial:
+        """In one write, so that a kill cannot leave half a point."""
+        study = self._study(number)
+        study.add_trial(sample(self._spec, number, study.get_trials(deepcopy=False)))
+        added = self._find(number)
+        assert added
+        return added
 
     @patient
     def should_prune(self, number: int, epoch: int, merit: float) -> bool:

@@ -18,14 +18,22 @@ from spotsweep.evaluation.classifier import Classifier
 from spotsweep.evaluation.predict import load_classifier
 from spotsweep.objective import Objective
 from spotsweep.sweep import Sweep
+from spotsweep.tracking.server import connect
 
 ALIAS = "champion"
 FEWEST_IMAGES = 10
 CHUNK = 256
 
 
-def promote(client: MlflowClient, model_uri: str, sweep: Sweep, items: list[Item]) -> str:
+def promote(model_uri: str, sweep: Sweep, items: list[Item]) -> str:
     """Says what was done, and why. `items` are the source's images."""
+    try:
+        return _promote(connect(), model_uri, sweep, items)
+    except MlflowException as error:
+        raise SweepError(f"{model_uri} is registered, but could not be promoted: {error}\nRun it again.") from None
+
+
+def _promote(client: MlflowClient, model_uri: str, sweep: Sweep, items: list[Item]) -> str:
     name, version = model_uri.removeprefix("models:/").split("/")
     champion = str(client.get_registered_model(name).aliases.get(ALIAS, ""))
     if champion == version:

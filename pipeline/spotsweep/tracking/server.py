@@ -66,12 +66,15 @@ def _migrate(database: Path) -> None:
 
         aside = database.with_name("migrating.db")
         aside.unlink(missing_ok=True)
+        done.unlink(missing_ok=True)
         with closing(sqlite3.connect(database)) as live, closing(sqlite3.connect(aside)) as copy:
             live.backup(copy)
+            before = copy.execute("PRAGMA data_version").fetchall()
             upgrade([f"sqlite:///{aside}"], standalone_mode=False)
             # This makes the experiment called Default, whose files would otherwise go to the current folder.
             SqlAlchemyStore(f"sqlite:///{aside}", home("mlflow", "artifacts").as_uri()).engine.dispose()
-            copy.backup(live)
+            if copy.execute("PRAGMA data_version").fetchall() != before:  # Otherwise others may be writing to it.
+                copy.backup(live)
         aside.unlink()
         done.touch()
 

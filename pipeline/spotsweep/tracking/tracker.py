@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from spotsweep.errors import SweepError, first_line
@@ -24,36 +24,31 @@ class Tracker:
     def __init__(self, sweep: Sweep, say: Callable[[str], None]) -> None:
         self._sweep, self._say = sweep, say
         self._mirror: Mirror | None = None
-        self._error: Exception | None = None  # Of the last try.
+        self._is_stale = True  # After an error, nobody knows what MLflow has.
         self._ending, self._follower = threading.Event(), threading.Thread(target=self._follow, daemon=True)
         self._follower.start()
 
     def _follow(self) -> None:
+        is_down = False
         while not self._ending.is_set():
-            with self._trying():
+            try:
                 self._synced()
+                is_down = False
+            except Exception as error:
+                if not is_down:
+                    self._say(f"MLflow is behind, and the sweep goes on without it: {first_line(error)}")
+                is_down = self._is_stale = True
             self._ending.wait(SYNC_SECONDS)
 
     def _synced(self) -> "Mirror":
-        if self._error or not self._mirror:
+        if self._is_stale or not self._mirror:
             client = connect()  # It sets MLflow up, so it comes before the imports. They take seconds.
             from spotsweep.tracking.mirror import Mirror
             from spotsweep.tracking.outcome import publish
 
-            self._mirror, self._publish = Mirror(client, self._sweep), publish
+            self._mirror, self._publish, self._is_stale = Mirror(client, self._sweep), publish, False
         self._mirror.sync(self._sweep.trials())
         return self._mirror
-
-    @contextmanager
-    def _trying(self) -> Iterator[None]:
-        """Keeps an error, and says when an outage begins."""
-        try:
-            yield
-            self._error = None
-        except Exception as error:
-            if not self._error and not self._ending.is_set():
-                self._say(f"MLflow is behind, and the sweep goes on without it: {first_line(error)}")
-            self._error = error
 
     def finish(self, result: dict[str, Any], files: dict[str, bytes]) -> dict[str, Any]:
         """Bring MLflow up to date, publish the outcome, and end the sweep's run. Returns the `mlflow` of the result."""
@@ -63,20 +58,23 @@ class Tracker:
         if self._follower.is_alive():
             self._say("The results are saved. Waiting for MLflow.")
             self._follower.join()
-        while not self._error or time.monotonic() < deadline:
-            with self._trying():
+        while True:
+            was_stale = self._is_stale
+            try:
                 mirror = self._synced()
                 links = self._publish(mirror, self._sweep, result, files)
                 mirror.close(result["status"])
                 self._mirror = None
                 return links
-            if self._error and _is_refusal(self._error):
-                break
-            time.sleep(SYNC_SECONDS)
-        raise SweepError(
-            f"The results are saved, but MLflow at {without_password(tracking_uri())} lacks them: "
-            f"{self._error and first_line(self._error)}\nOnce that is mended, run the same command again to send them."
-        )
+            except Exception as error:
+                self._is_stale = True
+                # A new mirror cures some refusals, such as that of a run which the user has deleted.
+                if (was_stale and _is_refusal(error)) or time.monotonic() > deadline:
+                    raise SweepError(
+                        f"The results are saved, but MLflow at {without_password(tracking_uri())} lacks them: "
+                        f"{first_line(error)}\nOnce that is mended, run the same command again to send them."
+                    ) from None
+                time.sleep(SYNC_SECONDS)
 
     def abandon(self, status: str) -> None:
         """End the runs if that is quick. Otherwise the next run of this sweep does."""

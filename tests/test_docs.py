@@ -37,6 +37,11 @@ def test_the_readmes_commands_run_as_written(here, prefect, monkeypatch):
         if command == ["ui"]:
             with started(*SPOTSWEEP, "ui", "--port", port := free_port()):
                 wait_for(lambda: answers(f"http://127.0.0.1:{port}"))
+        elif command[0] == "schedule":
+            with (here / "sweep.yaml").open("a") as file:
+                file.write(re.search("like (schedule: .*)", PAGES[0].read_text())[1])
+            with started(*SPOTSWEEP, *command, env={"PREFECT_API_URL": prefect, "PREFECT_HOME": str(here)}) as server:
+                assert "31 times" in server.stdout.readline() and "Serving it" in server.stdout.readline()
         elif "aws" not in command and command != ["deploy"]:
             spotsweep(*command)
     assert result_in("runs/photos-moto")["cloud"]["launches"] > 1

@@ -14,7 +14,9 @@ EXAMPLE = "For 2 a.m. each day, write '0 2 * * *'."
 
 def firings_in_a_month(wanted: Schedule) -> int:
     """In the busiest 31 days of the coming year."""
-    if wanted.cron is None or len(wanted.cron.split()) != 5:
+    if wanted.cron is None:
+        raise BadInput("schedule.cron: is not set. For 2 a.m. each day, add the line schedule: {cron: '0 2 * * *'}")
+    if len(wanted.cron.split()) != 5:
         raise BadInput(f"schedule.cron: needs five fields. {EXAMPLE}")
     if wanted.timezone not in available_timezones():
         raise BadInput(f"schedule.timezone: there is no {wanted.timezone}. Write Europe/Berlin, say.")

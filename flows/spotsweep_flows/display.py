@@ -81,10 +81,9 @@ def test_line(result: dict[str, Any]) -> str:
 
 
 def cloud_line(cloud: dict[str, Any]) -> str:
-    return (
-        f"Launches: {cloud['launches']}, of which {cloud['running']} running; interruptions: {cloud['interruptions']}; "
-        f"about ${cloud['cost_usd']:.2f}{' of pretend money' * (cloud['on'] == 'moto')}."
-    )
+    running = f", of which {cloud['running']} running" if cloud["running"] else ""
+    cost = f"${cloud['cost_usd']:.2f}{' of pretend money' * (cloud['on'] == 'moto')}"
+    return f"Launches: {cloud['launches']}{running}; interruptions: {cloud['interruptions']}; about {cost}."
 
 
 def result_lines(result: dict[str, Any]) -> Iterator[str]:

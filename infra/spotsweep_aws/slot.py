@@ -18,6 +18,7 @@ from spotsweep_aws.volumes import Volumes
 
 MAX_CRASHES = 3
 LOG_LINES = 20
+WORDS = {"drained": "no work was left", "reclaimed": "EC2 took it back", "deadline": "its share of the budget ran out"}
 
 
 class Slot:
@@ -129,7 +130,7 @@ class Slot:
         self._site.work.machine_ended(launch.machine)
         deadman.disarm(self._aws, self._site.stack, str(launch.instance))
         self._ledger.record(number, "end", End(**end.model_dump(), price=price))
-        self._site.say(f"{launch.instance} has ended: {end.reason}.")
+        self._site.say(f"{launch.instance} has ended: {WORDS.get(end.reason, end.reason)}.")
         self._crashes += end.reason == "crashed" or (end.reason == "lost" and not launch.booted)
         if end.reason == "failed" or self._crashes >= MAX_CRASHES:
             cause = end.message or "it ended before its worker started."

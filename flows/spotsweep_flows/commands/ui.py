@@ -1,18 +1,35 @@
 """`ui`."""
 
 import os
+import subprocess
 import sys
 
+from spotsweep.errors import SweepError
 from spotsweep.home import home
 from spotsweep.tracking.server import TRAINING_VIEW, UI_PORT, connect, tracking_uri, ui_url
 
 
 def ui(*, port: int = UI_PORT) -> None:
-    # The process becomes MLflow's own server, unless the user has one.
     print(f"MLflow is at {ui_url(port)}/#/experiments{TRAINING_VIEW}", flush=True)
     if not tracking_uri().startswith("http"):
         connect()
-        options = ["--host=127.0.0.1", f"--port={port}", "--workers=1", "--uvicorn-opts=--log-level=warning"]
-        settings = {"MLFLOW_BACKEND_STORE_URI": tracking_uri(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-        os.chdir(home("mlflow"))
-        os.execve(sys.executable, [sys.executable, "-P", "-m", "mlflow", "server", *options], os.environ | settings)
+        _serve(port)
+
+
+def _serve(port: int) -> None:
+    """Until Ctrl-C. The server's chatter goes to a file."""
+    command = [sys.executable, "-P", "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
+    command.append("--uvicorn-opts=--log-level=warning")
+    settings = {"MLFLOW_BACKEND_STORE_URI": tracking_uri(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    path = home("mlflow") / "ui.log"
+    with (
+        path.open("a") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, cwd=path.parent, env=os.environ | settings) as server,
+    ):
+        try:
+            server.wait()
+        except KeyboardInterrupt:
+            server.terminate()
+            server.wait()
+            return
+    raise SweepError(f"MLflow's server has ended. If the port is taken, choose another --port. See {path}.")

@@ -164,6 +164,17 @@ def test_accumulating_the_full_batch_equals_one_large_batch(bench, monkeypatch):
     torch.testing.assert_close(runs[0].kept, runs[1].kept)
 
 
+def test_a_pretrained_stem_that_cancels_on_grey_images_survives_16_bits(bench):
+    network = start(bench, FAMILIES["frozen"]).network
+    stem = next(layer for layer in network.modules() if isinstance(layer, torch.nn.Conv2d))
+    stem.weight.data[:, 2] = 1e-4 - stem.weight[:, :2].sum(1)
+    grey = torch.rand(4, 1, 16, 16).expand(-1, 3, -1, -1)
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = stem(grey)
+    assert mixed.dtype == torch.bfloat16
+    torch.testing.assert_close(mixed.float(), stem(grey), rtol=0.02, atol=0)
+
+
 def test_a_frozen_backbone_stays_as_it_was(bench):
     run = start(bench, FAMILIES["frozen"], augment={"rotate_deg": 10})
     before = {key: value.clone() for key, value in run.network.body.state_dict().items()}

@@ -37,6 +37,24 @@ def fastest_layout(model: nn.Module, inputs: Tensor) -> torch.memory_format:
     return torch.channels_last
 
 
+def keep_stem_in_float32(model: nn.Module) -> None:
+    """Pretrained first filters often cancel almost to nothing, above all on grey images.
+
+    In 16 bits what is left is rounding error, which batch norm then magnifies.
+    """
+    if (stem := next((layer for layer in model.modules() if isinstance(layer, nn.Conv2d)), None)) is None:
+        return
+    forward = stem.forward
+
+    def precisely(images: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(kind := "cuda" if images.is_cuda else "cpu"):
+            return forward(images)
+        with torch.autocast(kind, enabled=False):
+            return forward(images.float()).to(torch.get_autocast_dtype(kind))
+
+    stem.forward = precisely  # type: ignore[method-assign, assignment]
+
+
 def _keep_gradient_channels_last(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
     """Flattening sends it back in the other layout, which puts the layers before on their slowest kernels."""
     if inputs[0].requires_grad and inputs[0].ndim == 4:

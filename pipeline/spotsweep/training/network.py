@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from spotsweep.errors import BadInput
 from spotsweep.spec.recipe import SHAPES, Recipe
 from spotsweep.spec.shape import Shape
-from spotsweep.training.kernels import fastest_layout, strided_widths
+from spotsweep.training.kernels import fastest_layout, keep_stem_in_float32, strided_widths
 from spotsweep.training.models import built_in
 from spotsweep.training.outside import timm_model, user_function
 
@@ -36,6 +36,8 @@ class Network(nn.Module):
         self.register_buffer("scale", 1 / torch.tensor(std).view(1, -1, 1, 1), persistent=False)
         self.register_buffer("offset", -torch.tensor(mean).view(1, -1, 1, 1) * self.scale, persistent=False)
         self._probe()
+        if recipe.model.is_pretrained:
+            keep_stem_in_float32(self.body)
         if self.frozen:
             self.body.requires_grad_(False)
             self.classifier().requires_grad_(True)

@@ -7,7 +7,7 @@ demo: .venv/.installed
 	$(BIN)/spotsweep run examples/demo.yaml --on moto --interrupt 1
 
 test: .venv/.installed
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

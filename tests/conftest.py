@@ -1,6 +1,7 @@
 import ipaddress
 import os
 import socket
+import sys
 
 import pytest
 from hypothesis import settings
@@ -48,6 +49,13 @@ def only_loopback():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(socket.socket, "connect", guarded)
         yield
+
+
+@pytest.fixture(autouse=True)
+def denormals():
+    """A worker that ran in this process has turned them off, and Hypothesis refuses to draw floats without them."""
+    if torch := sys.modules.get("torch"):
+        torch.set_flush_denormal(False)
 
 
 @pytest.fixture(scope="session")

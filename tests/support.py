@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import httpx
 import numpy as np
 import psutil
 from PIL import Image
@@ -212,6 +213,16 @@ def answers(url):
         return urllib.request.urlopen(url, timeout=5).status == 200
     except OSError:
         return False
+
+
+def ask_prefect(api, path, body=None):
+    """Its SQLite answers 503 when it is busy, and its own client then tries again."""
+
+    def reply():
+        answer = httpx.request("GET" if body is None else "POST", api + path, json=body, timeout=200)
+        return answer.status_code != 503 and answer.raise_for_status()
+
+    return wait_for(reply).json()
 
 
 def result_in(folder):

@@ -2,10 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
-from spotsweep.hashing import digest
-from spotsweep.home import home
 from spotsweep.locks import holding
 from spotsweep_aws.account import Aws
 from spotsweep_aws.errors import BadSetup
@@ -49,8 +46,3 @@ def in_s3(address: str, on: On, region: str | None) -> Iterator[S3Store]:
     """A folder in a stack's bucket."""
     with account(on, region, stack=address.split("/")[2].removeprefix(BUCKET_PREFIX)) as aws:
         yield S3Store(address, aws)
-
-
-def fetch(url: str, on: On, stack: str) -> Path:
-    with account(on, stack=stack) as aws:
-        return S3Store(url, aws).fetch(home("cache", "s3", digest(url, on == "moto")))

@@ -12,7 +12,6 @@ from typing import Any
 from spotsweep.errors import BadInput
 from spotsweep.evaluation.classifier import Classifier
 from spotsweep.evaluation.predict import load_classifier
-from spotsweep.records import is_tested
 from spotsweep.store import FolderStore, Store, copy_folder
 from spotsweep_flows.places import opened
 from spotsweep_flows.targets import On
@@ -27,7 +26,8 @@ class Result:
 
     @cached_property
     def classifier(self) -> Classifier:
-        if not is_tested(self.data) or self.data["best"]["export_error"]:
+        best = self.data["best"] or {}
+        if "test" not in best or best["export_error"]:
             raise BadInput(f"{self._store.url} has no model yet. Run the sweep to its end.")
         with tempfile.TemporaryDirectory() as scratch:
             copy_folder(self._store, FolderStore(scratch), "model")

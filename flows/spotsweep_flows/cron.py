@@ -1,6 +1,7 @@
 """Checking a `schedule:`, and counting its firings as Prefect's server makes them."""
 
 import asyncio
+from bisect import bisect_left
 from datetime import UTC, datetime, timedelta
 from zoneinfo import available_timezones
 
@@ -24,10 +25,10 @@ def firings_in_a_month(wanted: Schedule) -> int:
     minute, hour, *days = wanted.cron.split()
     try:
         minutes, hours = (len(_times(cron, days=1)) for cron in (f"{minute} 0 * * *", f"0 {hour} * * *"))
-        dates = _times(f"0 12 {' '.join(days)}", days=397)
+        dates = [at.toordinal() for at in _times(f"0 12 {' '.join(days)}", days=397)]
     except ValueError:
         raise BadInput(f"schedule.cron: {wanted.cron!r} is not one that Prefect can fire. {EXAMPLE}") from None
-    busiest = max((sum(timedelta() <= other - date < timedelta(31) for other in dates) for date in dates), default=1)
+    busiest = max((bisect_left(dates, date + 31) - index for index, date in enumerate(dates)), default=1)
     return busiest * hours * minutes
 
 

@@ -11,11 +11,11 @@ from spotsweep.hashing import digest
 from spotsweep.home import home
 from spotsweep.store import FolderStore, Store
 from spotsweep_aws.s3 import S3Store
-from spotsweep_flows.accounts import deployed, fetch
+from spotsweep_flows.accounts import deployed
 from spotsweep_flows.console import warn
 from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.notify import notifying
-from spotsweep_flows.places import key_name
+from spotsweep_flows.places import fetch, key_name
 from spotsweep_flows.request import Request
 from spotsweep_flows.running import run_sweep
 from spotsweep_flows.targets import ON_EC2, On

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from spotsweep.spec.load import blaming, load
 from spotsweep.spec.locate import locate
 from spotsweep.spec.spec import Spec
 from spotsweep_flows.console import counting
+from spotsweep_flows.places import fetch
 from spotsweep_flows.targets import On
 
 if TYPE_CHECKING:
@@ -59,12 +60,7 @@ class Inputs:
         from spotsweep.data.sources import read_source
 
         with blaming(self.path):
-            return read_source(self.config.data, self._fetch)
-
-    def _fetch(self, url: str) -> Path:
-        from spotsweep_flows.accounts import fetch
-
-        return fetch(url, self.on, self.config.cloud.stack)
+            return read_source(self.config.data, partial(fetch, on=self.on, stack=self.config.cloud.stack))
 
     @cached_property
     def data(self) -> "Prepared":

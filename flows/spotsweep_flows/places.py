@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from spotsweep.hashing import digest
+from spotsweep.home import home
 from spotsweep.store import FolderStore, Store
 from spotsweep_flows.services import is_up
 from spotsweep_flows.targets import ON_EC2, On, rehearsal_folder
@@ -51,6 +53,15 @@ def opened(address: str, on: On = "aws", *, writing: bool = False) -> Iterator[P
 
     with in_s3(address, on, region) as store:
         yield Place(store, on, folder, region)
+
+
+def fetch(url: str, on: On, stack: str) -> Path:
+    """A local copy of what an s3:// address names."""
+    from spotsweep_aws.s3 import S3Store
+    from spotsweep_flows.accounts import account
+
+    with account(on, stack=stack) as aws:
+        return S3Store(url, aws).fetch(home("cache", "s3", digest(url, on == "moto")))
 
 
 def results_folder(address: str) -> Path:

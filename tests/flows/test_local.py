@@ -10,14 +10,15 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack, suppress
+from functools import partial
 
-import httpx
 import pytest
 
 from spotsweep_flows.services import service
 from support import (
     SPOTSWEEP,
     answers,
+    ask_prefect,
     assert_mirrored,
     free_port,
     group_members,
@@ -138,19 +139,14 @@ def test_ctrl_c_and_cancel_stop_it_and_a_second_run_is_refused(here, webhook):
 
 def test_prefect_shows_the_log_and_can_cancel_a_run_whatever_the_proxy(here, prefect):
     spec = slow_spec(here, seconds=0.01, trials=50, name="watched")
-    with httpx.Client(base_url=prefect, trust_env=False, timeout=200) as api:
-
-        def lines():
-            return api.post("/logs/filter", json={"logs": {"flow_run_id": {"any_": [name]}}}).json()
-
-        with started(*SPOTSWEEP, "run", spec, env={"http_proxy": "http://127.0.0.1:9", "no_proxy": ""}) as process:
-            ours = {"flow_runs": {"name": {"any_": ["watched"]}}}
-            name = wait_for(lambda: api.post("/flow_runs/filter", json=ours).json())[0]["id"]
-            wait_for(lambda: any(" complete: " in line["message"] for line in lines()))
-            api.post(f"/flow_runs/{name}/set_state", json={"state": {"type": "CANCELLING"}})
-            output = process.communicate(timeout=60)[0]
-        assert (process.returncode, result_in("runs/watched")["status"]) == (1, "cancelled"), output
-        assert api.get(f"/flow_runs/{name}").json()["state_type"] == "CANCELLED"
+    api = partial(ask_prefect, prefect)
+    with started(*SPOTSWEEP, "run", spec, env={"http_proxy": "http://127.0.0.1:9", "no_proxy": ""}) as process:
+        name = wait_for(lambda: api("/flow_runs/filter", {"flow_runs": {"name": {"any_": ["watched"]}}}))[0]["id"]
+        wait_for(lambda: " complete: " in str(api("/logs/filter", {"logs": {"flow_run_id": {"any_": [name]}}})))
+        api(f"/flow_runs/{name}/set_state", {"state": {"type": "CANCELLING"}})
+        output = process.communicate(timeout=60)[0]
+    assert (process.returncode, result_in("runs/watched")["status"]) == (1, "cancelled"), output
+    assert api(f"/flow_runs/{name}")["state_type"] == "CANCELLED"
 
 
 def test_a_sweep_ends_well_when_the_users_prefect_goes_away(here):
@@ -160,7 +156,7 @@ def test_a_sweep_ends_well_when_the_users_prefect_goes_away(here):
         with started(
             *SPOTSWEEP, "run", slow_spec(here, seconds=0.05, trials=2), "--out", "out", env=variables
         ) as process:
-            wait_for(lambda: httpx.post(f"{variables['PREFECT_API_URL']}/flow_runs/count", timeout=200).json())
+            wait_for(lambda: ask_prefect(variables["PREFECT_API_URL"], "/flow_runs/count", {}))
             server.close()
             output = process.communicate(timeout=200)[0]
     assert (process.returncode, "Prefect does not answer" in output, "Traceback" in output) == (0, True, False), output

@@ -1,11 +1,10 @@
 """Schedules and the workflows, on a real Prefect server."""
 
-import json
 import os
 import shutil
 import subprocess
 import sys
-import urllib.request
+from functools import partial
 
 import pytest
 from ruamel.yaml import YAML
@@ -25,6 +24,7 @@ from spotsweep_flows.running import run_sweep
 from support import (
     ROOT,
     SPOTSWEEP,
+    ask_prefect,
     assert_mirrored,
     result_in,
     slow_spec,
@@ -44,15 +44,7 @@ def api(here, prefect, monkeypatch):
     """Calls the API of the server that commands now take for the user's own."""
     monkeypatch.setenv("PREFECT_API_URL", prefect)
     monkeypatch.setenv("PREFECT_HOME", str(here / "prefect"))
-
-    def call(path, body=None):
-        request = urllib.request.Request(
-            prefect + path, None if body is None else json.dumps(body).encode(), {"Content-Type": "application/json"}
-        )
-        with urllib.request.urlopen(request, timeout=200) as reply:
-            return json.load(reply)
-
-    return call
+    return partial(ask_prefect, prefect)
 
 
 def deployment(api, name):

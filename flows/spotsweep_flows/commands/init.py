@@ -14,9 +14,9 @@ from spotsweep.errors import BadInput
 from spotsweep.spec.config import Data
 from spotsweep.spec.load import usable_name
 from spotsweep.spec.locate import locate
-from spotsweep_flows.accounts import fetch
 from spotsweep_flows.commands.check import check
 from spotsweep_flows.console import say
+from spotsweep_flows.places import fetch
 
 Images = Annotated[str, Parameter(help="Your images.")]
 

@@ -76,9 +76,8 @@ def despite_an_outage() -> Iterator[None]:
 @contextmanager
 def _attending(on_cancel: Callable[[], None]) -> Iterator[None]:
     """Copy what is said to the run's log, and watch for a cancel: Prefect itself acts only on a deployment's."""
-    if not (run := FlowRunContext.get()) or not run.flow_run:
-        yield
-        return
+    run = FlowRunContext.get()
+    assert run and run.flow_run
     name, context, ending = run.flow_run.id, copy_context(), threading.Event()
     client: Any = run.client
     logger = logging.getLogger("prefect.extra.spotsweep")  # A run's own logger would print each line again.

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from spotsweep.data.dataset import Manifest
 from spotsweep.errors import BadInput, SweepError
 from spotsweep.objective import Objective
 from spotsweep.search.preflight import pretrained_weights, try_models, user_code
@@ -54,6 +55,10 @@ class Inputs:
         if not (value := os.environ.get(name)):
             raise BadInput(f"{self.path}: {key}: the environment variable {name} is not set. Set it.")
         return value
+
+    def keep_splits(self, manifest: Manifest) -> None:
+        """Leave each image in the split that a stored sweep gave it. Call this before `data` is first used."""
+        self.placed = self.placed | manifest.placements()
 
     @cached_property
     def listing(self) -> "Listing":

@@ -46,8 +46,10 @@ def run_sweep(request: Request) -> dict[str, Any]:
 
 
 def _begin(inputs: Inputs, store: Store) -> Sweep:
-    describe_data(inputs.data.summary)
     is_new = store.get("sweep.json") is None
+    if not is_new:
+        inputs.keep_splits(Sweep(store).manifest)
+    describe_data(inputs.data.summary)
     if is_new:
         weights = inputs.try_models(strict=inputs.on != "local")
         put_many(store, {f"files/{name}": data for name, data in weights.items()})

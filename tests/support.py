@@ -24,6 +24,7 @@ from spotsweep.spec.load import dump
 from spotsweep.spec.spec import Spec
 from spotsweep.store import FolderStore, copy_folder
 from spotsweep.sweep import Sweep
+from spotsweep.watchdog import Watchdog
 
 ROOT = Path(__file__).parent.parent
 SPOTSWEEP = [sys.executable, "-P", "-m", "spotsweep_flows"]
@@ -123,15 +124,21 @@ def job_for(sweep, machine="machine", **settings):
     )
 
 
-def work(sweep, machine="machine", should_stop=lambda: False, **settings):
-    """Run one worker here and now."""
+def work(sweep, machine="machine", should_stop=lambda: False, lanes=0, **settings):
+    """Run one worker here and now, in so many pretend lanes."""
     from spotsweep.search.worker import Worker
     from spotsweep.training.device import claim_device
+    from spotsweep.training.lanes import run_in_lanes
+    from streams import PretendStream
 
     job = job_for(sweep, machine, **settings)
     job.scratch.mkdir(exist_ok=True)
     copy_folder(sweep.store, FolderStore(job.scratch), "files")
-    Worker(job, f"{machine}.0", claim_device("cpu", 1), should_stop).work()
+    worker = Worker(job, f"{machine}.0", claim_device("cpu", 1), should_stop, Watchdog(lanes or 1))
+    if lanes:
+        run_in_lanes(worker.work, lanes, PretendStream)
+    else:
+        worker.work()
     return sweep
 
 

@@ -2,12 +2,15 @@
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 FROM ${BASE_IMAGE}
 
+# train.compile builds its kernels with this.
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+
 COPY constraints.txt /tmp/constraints.txt
 RUN python3 -m pip install --no-cache-dir --constraint /tmp/constraints.txt \
         boto3 joblib numpy onnx onnxruntime optuna "psycopg[binary]" pydantic safetensors scipy timm torch \
     && useradd --uid 1000 --create-home worker
 
-# There is no C compiler here for torch to call on, and botocore would ask for the role's credentials only once.
+# Only train.compile should wait for a compiler, and botocore would ask for the role's credentials only once.
 ENV PYTHONPATH=/app PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1 ORT_DISABLE_TELEMETRY=1 TORCH_DISABLE_NATIVE_JIT=1 \
     AWS_METADATA_SERVICE_NUM_ATTEMPTS=5 AWS_METADATA_SERVICE_TIMEOUT=5
 USER 1000

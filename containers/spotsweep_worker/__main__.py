@@ -69,6 +69,7 @@ def _work(store: S3Store, launch: Launch, disk: Path, needs_gpu: bool, is_told_t
         grace_seconds=GRACE_SECONDS,
         wrap_up_at=launch.order.wrap_up_at,
         needs_gpu=needs_gpu,
+        machines=config.cloud.instances,
         storage_url=get_secret(Aws.connect(), config.cloud.stack, sweep.header.id) if config.search.storage else None,
     )
     is_cancelled = every(CANCEL_POLL_SECONDS, sweep.is_cancelled)

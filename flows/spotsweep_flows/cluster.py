@@ -10,6 +10,8 @@ from typing import Any
 
 from spotsweep.errors import BadInput, SweepError, explain
 from spotsweep.search.claims import MAX_CRASHES, Claims
+from spotsweep.search.pool import share_of_tasks
+from spotsweep.search.process import Placement
 from spotsweep.sweep import Sweep
 from spotsweep_aws.s3 import S3Store
 from spotsweep_flows.cluster_task import Orders, work
@@ -17,7 +19,7 @@ from spotsweep_flows.console import say
 from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.machines import Tasks
 
-STOP_SECONDS = 3
+STOP_SECONDS = 4
 
 
 class Cluster:
@@ -73,8 +75,9 @@ class Cluster:
         room = config.search.workers or int(resources["GPU"] if on_gpu else resources.get("CPU", 0) // threads) or 1
         pending = self._sweep.pending(wrapping_up=time.time() >= self._wrap_up_at)
         device = "cuda:0" if on_gpu else "cpu"  # Ray shows each task its own GPU alone.
+        lanes = share_of_tasks(self._sweep, room) if on_gpu and not config.search.workers else 1
         url, storage_url = self._sweep.store.url, self._inputs.storage_url
-        orders = Orders(url, self._stop_key, self._wrap_up_at, storage_url, device, threads)
+        orders = Orders(url, self._stop_key, self._wrap_up_at, storage_url, Placement(device, threads, lanes))
         for _ in range(min(room, len(pending)) - len(self._running)):
             remote = self._ray.remote(num_cpus=threads, num_gpus=int(on_gpu), max_retries=0, max_calls=1)(work)
             machine = f"ray-{uuid.uuid4().hex[:12]}"
@@ -92,7 +95,6 @@ class Cluster:
             except errors.RayError as error:
                 say(f"Ray lost a worker: {type(error).__name__}.")
                 if not isinstance(error, errors.NodeDiedError):
-                    self._claims.declare_ended(f"{machine}.0", type(error).__name__)
                     self._crashes += 1
                 if self._crashes > MAX_CRASHES * (len(self._sweep.spec.plan) + 1):
                     raise SweepError(f"Ray's workers keep dying: {error}") from None

@@ -1,4 +1,4 @@
-"""What a Ray task runs: one worker."""
+"""What a Ray task runs: one supervised worker."""
 
 import tempfile
 from dataclasses import dataclass
@@ -7,8 +7,13 @@ from pathlib import Path
 
 from spotsweep.errors import SweepError
 from spotsweep.search.job import Job, every
+from spotsweep.search.pool import Pool
+from spotsweep.search.process import Placement
 from spotsweep.store import FolderStore, Store, copy_folder
+from spotsweep.sweep import Sweep
 from spotsweep_aws.s3 import S3Store
+
+GRACE_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -17,8 +22,7 @@ class Orders:
     stop_key: str  # Workers save their place and end once it exists.
     wrap_up_at: float
     storage_url: str | None
-    device: str
-    threads: int
+    placement: Placement
 
 
 def open_store(url: str) -> Store:
@@ -26,9 +30,6 @@ def open_store(url: str) -> Store:
 
 
 def work(machine: str, orders: Orders) -> None:
-    from spotsweep.search.worker import Worker
-    from spotsweep.training.device import claim_device
-
     store = open_store(orders.url)
     if not store.get("sweep.json"):
         raise SweepError(f"A Ray node cannot see {store.url}. Give --out a shared disk, or an s3:// address.")
@@ -43,9 +44,9 @@ def work(machine: str, orders: Orders) -> None:
             data=disk / "data",
             disk=disk,
             scratch=Path(scratch),
-            grace_seconds=0,
+            grace_seconds=GRACE_SECONDS,
             wrap_up_at=orders.wrap_up_at,
             storage_url=orders.storage_url,
         )
         should_stop = every(1, lambda: store.get(orders.stop_key) is not None)
-        Worker(job, f"{machine}.0", claim_device(orders.device, orders.threads), should_stop).work()
+        Pool(job, Sweep(store), "spawn").run([orders.placement], should_stop)  # Ray's threads rule a fork out.

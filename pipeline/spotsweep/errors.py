@@ -1,7 +1,8 @@
 """Errors that the user reads as one message, without a traceback."""
 
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 from spotsweep.passwords import without_password
@@ -25,10 +26,33 @@ class BadInput(SweepError):
     exit_code = 2
 
 
+class MachineFault(SweepError):
+    """The store, the disk or the machine has failed. No trial is to blame, and the sweep can be resumed."""
+
+
+class DeviceFault(Exception):
+    """A CUDA error or a lack of memory. The process cannot go on, and any of its trials may be the cause."""
+
+
+class OutOfMemory(DeviceFault):
+    def __init__(self) -> None:
+        super().__init__("out of memory. Lower train.batch_size or data.image_size, or use a larger machine.")
+
+
+@contextmanager
+def blaming_the_machine() -> Iterator[None]:
+    """For our own reads and writes in the middle of a trial, whose errors would otherwise count as the trial's."""
+    try:
+        yield
+    except Exception as error:
+        raise MachineFault(explain(error)) from error
+
+
 def explain(error: BaseException) -> str:
     if isinstance(error, OSError) and error.errno in DISK_FULL:
         return "The disk is full. Free some space and run the same command again; it resumes."
-    return without_password(str(error) if hasattr(error, "exit_code") else f"{type(error).__name__}: {error}")
+    is_worded = hasattr(error, "exit_code") or isinstance(error, DeviceFault)
+    return without_password(str(error) if is_worded else f"{type(error).__name__}: {error}")
 
 
 def first_line(error: BaseException) -> str:

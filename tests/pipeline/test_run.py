@@ -1,4 +1,3 @@
-import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -6,48 +5,17 @@ import pytest
 import timm
 import torch
 
-from spotsweep.errors import BadInput
+from spotsweep.errors import BadInput, MachineFault
 from spotsweep.spec.recipe import Augment, Optimizer, Recipe, Regularize
-from spotsweep.spec.references import travelling_name
 from spotsweep.spec.shape import Shape
-from spotsweep.store import FolderStore
 from spotsweep.training import run as run_module
-from spotsweep.training.checkpoint import as_safetensors, pack, unpack, weights_sha256
+from spotsweep.training.checkpoint import pack, unpack, weights_sha256
 from spotsweep.training.curvature import curvature
 from spotsweep.training.device import claim_device
 from spotsweep.training.epoch import plan_epoch
 from spotsweep.training.export import to_onnx
-from spotsweep.training.images import Images
-from spotsweep.training.run import Bench, Run
-from support import picture
+from training import FAMILIES, finish, make_bench, resumed, splits, start
 
-TIMM = "timm/test_resnet.r160_in1k"
-USER_CODE = """
-import torch
-from torch import nn
-
-class Viewing(nn.Module):
-    def __init__(self, channels, size, classes, units=4):
-        super().__init__()
-        self.conv, self.head = nn.Conv2d(channels, units, 3, padding=1), nn.Linear(units * size[0] * size[1], classes)
-
-    def forward(self, images):
-        return self.head(self.conv(images).relu().view(images.shape[0], -1))
-
-def linear(channels, size, classes):
-    return nn.Sequential(nn.Flatten(), nn.Linear(channels * size[0] * size[1], classes))
-
-def adamax(parameters, lr, eps=1e-8):
-    return torch.optim.Adamax(parameters, lr, eps=eps)
-"""
-FAMILIES = {
-    "mlp": {"name": "mlp", "width": 6},
-    "cnn": {"name": "cnn", "width": 4},
-    "resnet9": {"name": "resnet9", "width": 2},
-    "timm": {"name": TIMM},
-    "frozen": {"name": TIMM, "freeze": "backbone"},
-    "own": {"name": "own.py:Viewing"},
-}
 CHANGES = [
     *(
         ("augment", {key: True if key.endswith("flip") else 20 if "deg" in key else 0.5})
@@ -65,44 +33,11 @@ CHANGES = [
     ("balance", "oversample"),
     ("balance", "weights"),
 ]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
-    files = FolderStore(tmp_path_factory.mktemp("files"))
-    files.put(travelling_name("own.py:any"), USER_CODE.encode())
-    torch.manual_seed(0)
-    files.put(travelling_name(TIMM), as_safetensors(timm.create_model(TIMM[5:], zero_init_last=False).state_dict()))
-    return Bench(Shape(3, (8, 12), 3, [0.3] * 3, [0.2] * 3), *splits(claim_device("cpu", 1)), files.root, files.root)
-
-
-def splits(device):
-    for start, labels in ((0, np.array([0] * 12 + [1] * 6 + [2] * 3)), (50, np.arange(6) % 3)):
-        pixels = np.stack([picture(label, start + index, (8, 12)) for index, label in enumerate(labels)])
-        yield Images(pixels, labels, device)
-
-
-def start(bench, model, merit=None, **sections):
-    rising = itertools.count()
-    recipe = Recipe(model=model, **sections | {"train": {"epochs": 2, "batch_size": 10} | sections.get("train", {})})
-    return Run(recipe, bench, 1, merit or (lambda _: next(rising)))
-
-
-def finish(run):
-    while not run.done:
-        run.advance(lambda: False)
-    assert not run.progress.diverged
-    return weights_sha256({key: value.cpu() for key, value in run.network.state_dict().items()})
-
-
-def resumed(bench, model, steps, **sections):
-    run = start(bench, model, **sections)
-    while run.position < steps and not run.done:
-        run.advance(lambda: True)
-    state, run = pack(run.state_dict()), start(bench, model, **sections)
-    run.load_state_dict(unpack(state))
-    return run
+    return make_bench(tmp_path_factory.mktemp("files"), claim_device("cpu", 1))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -191,7 +126,10 @@ def test_features_computed_once_train_the_same_classifier(bench, monkeypatch):
         "optimizer": {"name": "sgd"},
         "train": {"precision": "float32"},
     }
-    finish(quick := start(bench, FAMILIES["frozen"], **settings))
+    finish(start(bench, FAMILIES["frozen"], **settings))
+    quick = start(bench, FAMILIES["frozen"], **settings)
+    with quick.network.body.register_forward_pre_hook(lambda *_: pytest.fail("the backbone ran again")):
+        finish(quick)
     monkeypatch.setattr(run_module, "can_reuse_features", lambda *_: False)
     finish(plain := start(bench, FAMILIES["frozen"], **settings))
     torch.testing.assert_close(quick.kept, plain.kept, atol=1e-4, rtol=1e-4)
@@ -230,34 +168,32 @@ def test_an_epoch_neither_reads_from_the_device_nor_mixes_in_host_tensors(bench,
     assert (run.descend(lambda: False).device.type, run.position) == ("meta", 2)
 
 
-@needs_gpu
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("resident_share", [0.3, 0])
-def test_a_gpu_trains_and_resumes(bench, family, resident_share, monkeypatch):
-    monkeypatch.setattr("spotsweep.training.images.RESIDENT_SHARE", resident_share)
-    train, val = splits(claim_device("cuda:0", 1))
-    on_gpu, settings = (
-        replace(bench, train=train, val=val),
-        {"augment": {"flip": True, "shift": 0.1}, "optimizer": {"name": "momentum"}},
-    )
-    runs = [start(on_gpu, FAMILIES[family], **settings), resumed(on_gpu, FAMILIES[family], 1, **settings)]
-    for run in runs:
-        finish(run)
-    torch.testing.assert_close(runs[0].network.state_dict(), runs[1].network.state_dict(), atol=0.02, rtol=0.02)
+def test_pretrained_weights_are_read_once_and_no_run_changes_anothers(bench, monkeypatch):
+    first = finish(start(bench, FAMILIES["timm"]))
+    monkeypatch.setattr(timm, "create_model", None)
+    finish(start(bench, FAMILIES["timm"], regularize={"dropout": 0.5}))
+    assert finish(start(bench, FAMILIES["timm"])) == first
 
 
-@needs_gpu
-@pytest.mark.parametrize("optimizer", ["adamw", "nesterov"])
-def test_a_cuda_graph_trains_as_eager_steps_do_and_resumes(bench, optimizer, capsys):
-    train, val = splits(claim_device("cuda:0", 1))
-    on_gpu, model = replace(bench, train=train, val=val), FAMILIES["mlp"]
-    common = {"optimizer": {"name": optimizer}, "augment": {"rotate_deg": 9}, "regularize": {"dropout": 0.2}}
-    eager, graphed = ({"epochs": 4, "batch_size": 6, "precision": "float32", "cuda_graph": on} for on in (False, True))
-    runs = [start(on_gpu, model, train=each, **common) for each in (eager, graphed)]
-    for run in [*runs, later := resumed(on_gpu, model, 7, train=graphed, **common)]:
-        finish(run)
-    torch.testing.assert_close([runs[1].kept, later.kept], [runs[0].kept] * 2, atol=1e-4, rtol=1e-4)
-    assert "cannot be captured" not in capsys.readouterr().out
+def test_compiled_trials_share_code_only_where_they_compute_the_same(bench, monkeypatch):
+    """The backend runs what Dynamo has traced as it is, which takes no compiler's time and changes no weights."""
+    traced, compile = [], torch.compile
+
+    def backend(graph, _, options):
+        traced.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda model, **options: compile(model, backend=backend, **options))
+    for regularize in ({}, {"dropout": 0.2}, {"dropout": 0.4}, {"l2": 0.1}):
+        weights = finish(start(bench, FAMILIES["cnn"], regularize=regularize))
+        assert finish(resumed(bench, FAMILIES["cnn"], 3, regularize=regularize, train={"compile": True})) == weights
+    assert len(traced) == 3
+
+
+def test_compiling_without_a_compiler_is_the_machines_fault(bench, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(MachineFault, match="no no-such-compiler"):
+        start(bench, FAMILIES["mlp"], train={"compile": True})
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,14 +1,12 @@
 import itertools
 import math
 import statistics
-import subprocess
-import sys
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import optuna
 import pytest
-import torch
 
 from spotsweep.errors import BadInput
 from spotsweep.search import checkpoints, host, journal, sampling
@@ -21,12 +19,11 @@ from spotsweep.search.strategy import Strategy
 from spotsweep.spec.load import load
 from spotsweep.spec.spec import Spec
 from spotsweep.store import FolderStore
-from spotsweep.training.run import Run
-from support import ROOT, begin, concluded, tiny, work, write_photos
+from spotsweep.training.checkpoint import pack
+from support import begin, concluded, tiny, work, write_photos
 
 RANGE = {"lr": {"log": [1e-5, 1e-1]}}
 MOODY = """
-import os
 from torch import nn
 from helper import UNITS
 
@@ -34,8 +31,6 @@ class Moody(nn.Sequential):
     def forward(self, images):
         if self.training and self.mood == "raise":
             raise ValueError("bad mood")
-        if self.training and self.mood == "crash":
-            os._exit(7)
         if self.mood == "branch" and images.sum() > 0:
             return super().forward(images) + 1
         return super().forward(images)
@@ -136,6 +131,34 @@ def test_stopping_again_and_again_changes_no_weights(tmp_path):
     assert all(sweep.store.get(key) == calm.store.get(key) for key in calm.store.list("finals"))
 
 
+def test_weights_do_not_depend_on_the_number_of_lanes_or_on_stops(tmp_path):
+    optimizer = {"name": {"choice": ["adamw", "nesterov", "muon", "adagrad"]}}
+    tree = tiny(optimizer=optimizer, regularize={"dropout": 0.2}, search={"repeats": 2}, evaluate={"bagging": 2})
+    sweep = work(begin(tmp_path / "a", tree), "first", after(60), lanes=4)
+    assert len(sweep.store.list("checkpoints")) > 1
+    Claims(sweep.store).declare_ended("first", "stopped")
+    alone = work(begin(tmp_path / "b", tree))
+    assert weights(work(sweep, "second", lanes=3)) == weights(alone)
+    assert all(sweep.store.get(key) == alone.store.get(key) for key in alone.store.list("finals"))
+
+
+@pytest.mark.parametrize(
+    ("search", "is_patient"), [({}, True), ({"strategy": "random"}, False), ({"workers": 8}, False)]
+)
+def test_lanes_leave_tpe_results_to_learn_from(tmp_path, monkeypatch, search, is_patient):
+    known, propose = {}, Strategy.propose
+
+    def noting(strategy, number):
+        known[number] = sum(trial.state == "complete" for trial in sweep.trials().values())
+        return propose(strategy, number)
+
+    monkeypatch.setattr(Strategy, "propose", noting)
+    sweep = begin(tmp_path, tiny(optimizer=RANGE, search={"trials": 14} | search))
+    work(sweep, lanes=8)
+    assert all(known[number] >= max(5, number / 2) for number in range(5, 14)) == is_patient
+    assert any(known[number] < number - 1 for number in range(5, 14))  # They still run several at once.
+
+
 def test_a_checkpoint_cut_in_half_falls_back_to_the_one_before(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(checkpoints, "EPOCH_SECONDS", 0)
     monkeypatch.setattr(checkpoints, "COST_SHARE", 1e9)
@@ -154,7 +177,7 @@ def test_no_more_than_a_minute_is_lost_with_the_volume_and_five_without(tmp_path
         for store in worst:
             worst[store] = max(worst[store], now - (Checkpoints("run", store, store).load() or 0))
         if saving.due():
-            saving.save(now, now, everywhere=False)
+            saving.save(now, partial(pack, now), everywhere=False)
     assert worst[disk] <= 60 < worst[folder] <= 300
 
 
@@ -170,31 +193,6 @@ def test_a_trial_that_diverges_or_raises_is_recorded_and_never_wins(tmp_path):
     assert outcomes["raise", 0.1] == ("failed", "ValueError: bad mood")
     assert outcomes["calm", 1e12][0] == "diverged"
     assert result["best"]["params"] == {"model.args.mood": "calm", "optimizer.lr": 0.1}
-
-
-def test_three_crashes_fail_a_trial_and_the_rest_go_on(tmp_path):
-    sweep = begin(tmp_path / "out", tiny(model=moody(tmp_path, "calm", "crash"), optimizer={}), tmp_path)
-    program = f"""
-from support import *
-from spotsweep.search.machine import run_machine
-run_machine(job_for(Sweep(FolderStore({sweep.store.url!r}))), lambda: False)"""
-    subprocess.run([sys.executable, "-c", program], cwd=ROOT / "tests", check=True, timeout=200)
-    outcomes = {trial.params["model.args.mood"]: trial.error for trial in sweep.trials().values()}
-    assert (outcomes, sweep.pending()) == ({"calm": None, "crash": "its worker crashed 3 times: exit code 7"}, {})
-
-
-@pytest.mark.parametrize(("failures", "state"), [(1, "complete"), (2, "failed")])
-def test_running_out_of_gpu_memory_is_retried_once(tmp_path, monkeypatch, failures, state):
-    advance, has_room = Run.advance, after(failures)
-
-    def cramped(run, should_pause):
-        if not has_room():
-            raise torch.OutOfMemoryError
-        return advance(run, should_pause)
-
-    monkeypatch.setattr(Run, "advance", cramped)
-    trial = work(begin(tmp_path, tiny())).trials()[0]
-    assert (trial.state, "train.batch_size" in (trial.error or "")) == (state, state == "failed")
 
 
 @pytest.mark.parametrize("pruner", ["median", "halving", "hyperband"])

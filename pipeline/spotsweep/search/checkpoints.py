@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from spotsweep.store import Store
-from spotsweep.training.checkpoint import pack, unpack
+from spotsweep.training.checkpoint import unpack
 
 # With time for a step, a validation and the write itself, these keep the losses under 60 s and 5 minutes.
 DISK_SECONDS = 45
@@ -38,8 +38,9 @@ class Checkpoints:
         interval = max(EPOCH_SECONDS, self._cost / COST_SHARE) if at_epoch_end else DISK_SECONDS
         return self._clock() - self._saved_at >= min(interval, DISK_SECONDS)
 
-    def save(self, position: int, state: Any, *, everywhere: bool) -> None:
-        began, data = self._clock(), pack(state)
+    def save(self, position: int, pack_state: Callable[[], bytes], *, everywhere: bool) -> None:
+        began = self._clock()
+        data = pack_state()
         if everywhere := everywhere or began - self._uploaded_at >= REMOTE_SECONDS:
             self._uploaded_at = began
         for store in self._stores if everywhere else self._stores[:1]:

@@ -39,7 +39,7 @@ class Claims:
         ended = {key.removeprefix("ended/") for key in self._store.list("ended")}
 
         def standing(owners: list[str]) -> Standing:
-            is_held = owners and not ended & {owners[-1], machine_of(owners[-1])}
+            is_held = owners and ended.isdisjoint((owners[-1], f"{owners[-1]}.stopped", machine_of(owners[-1])))
             return Standing(owners[-1] if is_held else None, len(owners), [o for o in owners if o in ended])
 
         return {task: standing([self._owners[key] for key in keys]) for task, keys in wanted.items()}
@@ -63,6 +63,10 @@ class Claims:
 
     def declare_ended(self, machine_or_owner: str, how: str) -> None:
         self._store.create(f"ended/{machine_or_owner}", how.encode())
+
+    def declare_stopped(self, owner: str) -> None:
+        """Free a process's claims without counting a crash against their tasks."""
+        self.declare_ended(f"{owner}.stopped", "stopped")
 
     def how_ended(self, owner: str) -> str:
         return read(self._store, f"ended/{owner}").decode()

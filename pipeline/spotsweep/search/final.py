@@ -1,6 +1,5 @@
 """Testing a chosen network. It saves all that the report needs, so that the report needs no GPU and no images."""
 
-from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -13,11 +12,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from spotsweep.data.dataset import Dataset
 from spotsweep.hashing import stable_seed
 from spotsweep.records import Final, FinalOutcome
-from spotsweep.search.fitting import Failed, Fitter, blaming_the_recipe, images_of
+from spotsweep.search.blame import Failed
+from spotsweep.search.fitting import Fitter, images_of
 from spotsweep.store import read
 from spotsweep.training import augment
 from spotsweep.training.checkpoint import as_safetensors
 from spotsweep.training.curvature import curvature
+from spotsweep.training.device import free_gpu_memory
 from spotsweep.training.export import to_onnx
 from spotsweep.training.network import Network
 from spotsweep.training.run import predict
@@ -32,20 +33,23 @@ class FinalTask:
     def __init__(self, final: Final, fitter: Fitter, dataset: Dataset) -> None:
         self._final, self._fitter, self._dataset, self._bench = final, fitter, dataset, fitter.bench
 
-    def work(self, should_stop: Callable[[], bool]) -> None:
-        if (network := self._network(should_stop)) is None:
+    def work(self) -> None:
+        if (network := self._network()) is None:
             return self._end(FinalOutcome(state="diverged"))
         outcome = FinalOutcome(state="complete")
-        with blaming_the_recipe():
+        with self._fitter.computing():
             outputs = self._outputs(network)
         self._put("outputs.safetensors", as_safetensors(outputs))
         if self._final.kind == "winner":
-            with suppress(Failed), blaming_the_recipe():  # Not every layer has a second derivative.
+            # Not every layer has a second derivative, and it takes far more memory than the first.
+            with suppress(Failed), self._fitter.computing(), suppress(torch.OutOfMemoryError):
                 outcome.curvature = self._curvature(network)
         if self._final.kind != "rival":
-            self._put("weights.safetensors", as_safetensors(network.body.state_dict()))
+            with self._fitter.computing():
+                weights = as_safetensors(network.body.state_dict())
+            self._put("weights.safetensors", weights)
             try:
-                with blaming_the_recipe():
+                with self._fitter.computing():
                     onnx = to_onnx(network)
                 self._put("network.onnx", onnx)
             except Failed as error:
@@ -62,20 +66,23 @@ class FinalTask:
         self._put("outcome.json", outcome.model_dump_json().encode())
         self._fitter.checkpoints(self._final.name).clear()
 
-    def _network(self, should_stop: Callable[[], bool]) -> Network | None:
+    def _network(self) -> Network | None:
         final, bench, sweep = self._final, self._bench, self._fitter.sweep
         if final.kind == "winner":
             kept = load(read(sweep.store, f"weights/{final.trial.number:05}.safetensors"))
-            with blaming_the_recipe():
-                network = Network(final.trial.recipe, bench.shape, bench.files).to(bench.train.device)
+            with self._fitter.computing():
+                free_gpu_memory()
+                network = Network(final.trial.recipe, bench.shape, bench.files, self._fitter.seed(0))
+                network.to(bench.train.device)
         else:
             seed, count = stable_seed(sweep.spec.config.seed, final.kind, final.index), len(bench.train)
             rows = np.random.default_rng(seed).integers(count, size=count) if final.kind == "member" else None
-            run = self._fitter.fit(final.name, final.trial.recipe, seed, should_stop, rows=rows)
+            run = self._fitter.fit(final.name, final.trial.recipe, seed, rows=rows)
             if run.progress.diverged:
                 return None
             network, kept = run.network, run.kept
-        network.trained().load_state_dict(kept)
+        with self._fitter.computing():
+            network.trained().load_state_dict(kept)
         return network
 
     def _outputs(self, network: Network) -> dict[str, Tensor]:

@@ -1,60 +1,51 @@
 """Driving a run to its end from its last checkpoint, for trials and finals alike."""
 
-import errno
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 
 from spotsweep.data.dataset import Dataset
-from spotsweep.errors import DISK_FULL, explain
+from spotsweep.errors import blaming_the_machine
 from spotsweep.evaluation.decision import Judge
+from spotsweep.hashing import stable_seed
+from spotsweep.search.blame import blaming_the_recipe
 from spotsweep.search.checkpoints import Checkpoints
 from spotsweep.spec.recipe import Recipe
 from spotsweep.store import Store
 from spotsweep.sweep import Sweep
+from spotsweep.training import lanes
+from spotsweep.training.checkpoint import pack
+from spotsweep.training.device import free_gpu_memory
 from spotsweep.training.images import Images
 from spotsweep.training.run import Bench, Run
+from spotsweep.watchdog import Watchdog
 
 
 class Paused(Exception):
     """The run was asked to stop, and has saved its place."""
 
 
-class Failed(Exception):
-    """The recipe or the user's code is at fault, rather than the machine or the store."""
-
-
-class OutOfMemory(Failed):
-    pass
-
-
-@contextmanager
-def blaming_the_recipe() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        advice = "Lower train.batch_size or data.image_size, or use a larger GPU."
-        raise OutOfMemory(f"out of GPU memory. {advice}") from None
-    except (Exception, SystemExit) as error:
-        if isinstance(error, OSError) and error.errno in (*DISK_FULL, errno.EIO):
-            raise
-        traceback.print_exc()
-        raise Failed(explain(error)) from None
-
-
 def images_of(dataset: Dataset, split: str, device: torch.device) -> Images:
-    return Images(dataset.array("images", split), dataset.array("labels", split), device)
+    with blaming_the_machine():
+        pixels, labels = dataset.array("images", split), dataset.array("labels", split)
+    return Images(pixels, labels, device)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Fitter:
+    """What one task trains with."""
+
     sweep: Sweep
     bench: Bench
     disk: Store
+    watchdog: Watchdog
+    should_stop: Callable[[], bool]
+    is_trial: bool
+    allows_graphs: bool
 
     def judge(self, recipe: Recipe) -> Judge:
         header = self.sweep.header
@@ -63,32 +54,60 @@ class Fitter:
     def checkpoints(self, name: str) -> Checkpoints:
         return Checkpoints(name, self.disk, self.sweep.store)
 
+    def seed(self, repeat: int) -> int:
+        """It is the same for every trial, so that trials differ by their settings alone."""
+        return stable_seed(self.sweep.spec.config.seed, "repeat", repeat)
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """For all that runs the model or touches the device. Reads and writes of the store stay outside it."""
+        with lanes.turn(), self.watchdog.watching(is_trial=self.is_trial), blaming_the_recipe():
+            yield
+
     def fit(
         self,
         name: str,
         recipe: Recipe,
         seed: int,
-        should_stop: Callable[[], bool],
         *,
         rows: np.ndarray | None = None,
         should_prune: Callable[[Run], bool] = lambda _: False,
         on_saved: Callable[[Run], None] = lambda _: None,
     ) -> Run:
         """The run, once it is done or pruned."""
-        judge, checkpoints = self.judge(recipe), self.checkpoints(name)
-        state = checkpoints.load()
-        with blaming_the_recipe():
-            run = Run(recipe, self.bench, seed, judge.merit, rows)
-            if state:
-                run.load_state_dict(state)
-                print(f"{name} resumes at step {run.position}.", flush=True)
+        checkpoints = self.checkpoints(name)
+        run = self._resume(name, recipe, seed, rows)
+
+        def should_pause() -> bool:
+            with blaming_the_machine():
+                return self.should_stop() or checkpoints.due()
+
         while True:
-            with blaming_the_recipe():
-                ended_epoch = run.advance(lambda: should_stop() or checkpoints.due())
+            with self.computing():
+                ended_epoch = run.advance(should_pause)
             if run.done or (ended_epoch and should_prune(run)):
                 return run
-            if (stopping := should_stop()) or checkpoints.due(at_epoch_end=ended_epoch):
-                checkpoints.save(run.position, run.state_dict(), everywhere=stopping)
+            if (stopping := self.should_stop()) or checkpoints.due(at_epoch_end=ended_epoch):
+                checkpoints.save(run.position, partial(self._packed, run), everywhere=stopping)
                 on_saved(run)
             if stopping:
                 raise Paused
+
+    def _resume(self, name: str, recipe: Recipe, seed: int, rows: np.ndarray | None) -> Run:
+        def log(news: str) -> None:
+            print(f"{name} {news}", flush=True)
+
+        if not self.allows_graphs:
+            recipe = recipe.model_copy(update={"train": recipe.train.model_copy(update={"cuda_graph": False})})
+        state = self.checkpoints(name).load()
+        with self.computing():
+            free_gpu_memory()
+            run = Run(recipe, self.bench, seed, self.judge(recipe).merit, rows, log)
+            if state:
+                run.load_state_dict(state)
+                log(f"resumes at step {run.position}.")
+        return run
+
+    def _packed(self, run: Run) -> bytes:
+        with self.computing():
+            return pack(run.state_dict())

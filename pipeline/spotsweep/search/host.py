@@ -1,6 +1,7 @@
 """How much work this computer has room for."""
 
 import ctypes
+import math
 import os
 import platform
 from contextlib import suppress
@@ -10,6 +11,9 @@ import joblib
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 CONTAINER_MEMORY = Path("/sys/fs/cgroup/memory.max")
+MAX_LANES = 32  # Torch has so many streams on a GPU, and lanes must not share one.
+# For images up to a side: the lanes past which a GPU gains little, and the GiB that each may need.
+GPU_LANES = [(32, 8, 1.5), (64, 8, 3), (128, 4, 4), (320, 2, 7), (math.inf, 1, 1)]
 
 
 def cores() -> int:
@@ -23,6 +27,13 @@ def cpu_workers(image_size: tuple[int, int]) -> int:
     with suppress(OSError, ValueError):  # There is no container, or no limit.
         memory = min(memory, int(CONTAINER_MEMORY.read_text()))
     return max(1, min(cores(), memory // (2**30 * (4 if max(image_size) > 64 else 1))))
+
+
+def gpu_lanes(image_size: tuple[int, int], free_bytes: int) -> int:
+    """How many trials one GPU should run at once."""
+    side = math.sqrt(image_size[0] * image_size[1])
+    useful, gibibytes = next((lanes, room) for largest, lanes, room in GPU_LANES if side <= largest)
+    return max(1, min(useful, int(free_bytes / 2**30 / gibibytes)))
 
 
 def keep_freed_memory() -> None:

@@ -19,7 +19,11 @@ class Job:
     grace_seconds: float  # How long workers get to save their place once they are told to stop.
     wrap_up_at: float = math.inf  # When trials pause, and the best one so far is tested.
     needs_gpu: bool = False
+    machines: int = 1  # How many like it share the sweep.
     storage_url: str | None = None  # `search.storage`, with its password.
+
+    def is_wrapping_up(self) -> bool:
+        return time.time() >= self.wrap_up_at
 
 
 def every(seconds: float, ask: Callable[[], bool]) -> Callable[[], bool]:

@@ -1,5 +1,6 @@
 """A sweep's Optuna studies: what has been tried, how it did, and what to give up on."""
 
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +12,7 @@ from optuna.trial import FrozenTrial, TrialState
 from spotsweep.records import Trial
 from spotsweep.search.database import open_database, patient
 from spotsweep.search.journal import Journal
-from spotsweep.search.sampling import params_of, sample
+from spotsweep.search.sampling import RANDOM_TRIALS, params_of, sample
 from spotsweep.spec.recipe import Recipe
 from spotsweep.spec.spec import Spec
 from spotsweep.sweep import Sweep
@@ -38,6 +39,7 @@ class Strategy:
         self, spec: Spec, storage: optuna.storages.BaseStorage, name: str, catch_up: Callable[[], None] = lambda: None
     ) -> None:
         self._spec, self._catch_up = spec, catch_up
+        self._lock = threading.Lock()  # The lanes of a process share one.
         pruner = _pruner(spec.config.search.pruner, max(recipe.train.epochs for recipe in spec.corners))
         known = optuna.get_all_study_names(storage)  # Failing to create a study would still write to the journal.
         names = [f"{name}-{group}" for group in range(len(spec.groups))]
@@ -48,14 +50,28 @@ class Strategy:
     @patient
     def propose(self, number: int) -> tuple[Recipe, dict[str, Any]]:
         """A trial's recipe and swept values. Asking again gives the same ones."""
-        self._catch_up()
-        study, trial = self._study(number), self._find(number) or self._add(number)
-        for _ in range(REDRAWS):
-            if params_of(trial) not in map(params_of, study.get_trials(deepcopy=False)[: trial.number]):
-                break
-            study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
-            trial = self._add(number)
+        with self._lock:
+            self._catch_up()
+            study, trial = self._study(number), self._find(number) or self._add(number)
+            for _ in range(REDRAWS):
+                if params_of(trial) not in map(params_of, study.get_trials(deepcopy=False)[: trial.number]):
+                    break
+                study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
+                trial = self._add(number)
         return Recipe.model_validate(trial.user_attrs["recipe"]), params_of(trial)
+
+    def knows_enough(self, number: int, unfinished: list[int]) -> bool:
+        """Whether a trial is worth proposing now, or had better wait for the results of running ones.
+
+        TPE and GP need those of their random trials, and of at least half of all the earlier ones.
+        """
+        plan = self._spec.plan
+        earlier = number // len(self._spec.groups)
+        is_modelled = self._spec.config.search.strategy in ("tpe", "gp") and plan[number].grid_index is None
+        if not is_modelled or earlier < RANDOM_TRIALS:
+            return True
+        awaited = sum(other < number and plan[other].group == plan[number].group for other in unfinished)
+        return earlier - awaited >= max(RANDOM_TRIALS, earlier / 2)
 
     def _add(self, number: int) -> FrozenTrial:
         """In one write, so that a kill cannot leave half a point."""
@@ -67,25 +83,24 @@ class Strategy:
 
     @patient
     def should_prune(self, number: int, epoch: int, merit: float) -> bool:
-        if self._spec.config.search.pruner == "none" or (found := self._find(number)) is None:
+        if self._spec.config.search.pruner == "none":
             return False
-        if epoch in found.intermediate_values:
-            return False  # It passed before it was resumed, and Optuna's verdicts are not repeatable.
-        trial = optuna.Trial(self._study(number), found._trial_id)
-        trial.report(merit, epoch)
-        return trial.should_prune()
+        with self._lock:
+            if (found := self._find(number)) is None or epoch in found.intermediate_values:
+                return False  # It passed before it was resumed, and Optuna's verdicts are not repeatable.
+            trial = optuna.Trial(self._study(number), found._trial_id)
+            trial.report(merit, epoch)
+            return trial.should_prune()
 
     @patient
     def tell(self, records: dict[int, Trial], sign: int) -> None:
         """Pass on the results that the studies lack, those of workers that died before telling included."""
-        for study in self._studies:
-            for trial in study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
-                record = records.get(trial.user_attrs["number"])
-                if record and record.state != "running":
-                    state = STATES[record.state]
-                    value = sign * (record.score or 0) if state == TrialState.COMPLETE else None
-                    with suppress(optuna.exceptions.UpdateFinishedTrialError):
-                        study.tell(trial.number, value, state, skip_if_finished=True)
+        with self._lock:
+            for study in self._studies:
+                for trial in study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
+                    record = records.get(trial.user_attrs["number"])
+                    if record and record.state != "running":
+                        _finish(study, trial, STATES[record.state], sign * (record.score or 0))
 
     def _study(self, number: int) -> optuna.Study:
         return self._studies[self._spec.plan[number].group]
@@ -93,6 +108,11 @@ class Strategy:
     def _find(self, number: int) -> FrozenTrial | None:
         trials = self._study(number).get_trials(deepcopy=False)
         return next((trial for trial in reversed(trials) if trial.user_attrs["number"] == number), None)
+
+
+def _finish(study: optuna.Study, trial: FrozenTrial, state: TrialState, merit: float) -> None:
+    with suppress(optuna.exceptions.UpdateFinishedTrialError):
+        study.tell(trial.number, merit if state == TrialState.COMPLETE else None, state, skip_if_finished=True)
 
 
 def open_strategy(sweep: Sweep, database_url: str | None) -> Strategy:

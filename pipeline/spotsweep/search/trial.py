@@ -1,15 +1,14 @@
 """Training one trial, and keeping its record."""
 
 import time
-from collections.abc import Callable
 from statistics import fmean
 
 import torch
 
-from spotsweep.hashing import stable_seed
 from spotsweep.records import Epoch, State, Trial
 from spotsweep.search.fitting import Fitter
 from spotsweep.search.strategy import Strategy
+from spotsweep.training import lanes
 from spotsweep.training.checkpoint import as_safetensors, weights_sha256
 from spotsweep.training.run import Run
 from spotsweep.wording import describe
@@ -19,7 +18,8 @@ class TrialTask:
     def __init__(self, number: int, fitter: Fitter, strategy: Strategy, earlier: Trial | None) -> None:
         self._fitter, self._strategy, self._sweep = fitter, strategy, fitter.sweep
         if earlier is None:
-            recipe, params = strategy.propose(number)
+            with lanes.turn():  # Samplers use torch, and change the warning filters that a watched step relies on.
+                recipe, params = strategy.propose(number)
             group, threads = self._sweep.spec.plan[number].group, torch.get_num_threads()
             earlier = Trial(
                 number=number, group=group, params=params, recipe=recipe, started=time.time(), threads=threads
@@ -27,14 +27,12 @@ class TrialTask:
             self._sweep.save(earlier)
         self._trial = earlier.model_copy(deep=True)
 
-    def work(self, should_stop: Callable[[], bool]) -> None:
+    def work(self) -> None:
         trial, config = self._trial, self._sweep.spec.config
         while trial.state == "running":
             repeat = len(trial.kept)
-            name, seed = self._name(), stable_seed(config.seed, "repeat", repeat)  # The same for every trial.
-            run = self._fitter.fit(
-                name, trial.recipe, seed, should_stop, should_prune=self._prune, on_saved=self._publish
-            )
+            name, seed = self._name(), self._fitter.seed(repeat)
+            run = self._fitter.fit(name, trial.recipe, seed, should_prune=self._prune, on_saved=self._publish)
             self._note(run)
             if run.progress.diverged:
                 return self._end("diverged", "the loss is not finite. Lower optimizer.lr.", name)
@@ -79,5 +77,6 @@ class TrialTask:
         if error:
             trial.score = trial.val_loss = trial.weights_sha256 = None
         self._sweep.save(trial)
+        self._strategy.tell({trial.number: trial}, self._sweep.header.objective.sign)
         self._fitter.checkpoints(checkpoints).clear()
         print(f"trial {trial.number} {state}: {error or trial.score} {describe(trial.params)}", flush=True)

@@ -57,10 +57,18 @@ class Search(Section):
     repeats: Count = setting(1, "Score each trial by its mean over this many paired seeds.", le=100)
     compare: str | None = setting(None, "A swept key whose values each get an equal share of the trials.")
     workers: Count | None = setting(
-        None, "On each machine: one for each GPU, or for each core as far as memory goes.", le=256
+        None,
+        "How many trials run at once on each machine. By default up to 8 on each GPU, or one for each CPU core, as "
+        "far as memory goes.",
+        le=256,
     )
-    threads: Count | None = setting(None, "For each worker: the cores divided by the workers.", le=256)
+    threads: Count | None = setting(
+        None, "CPU threads for each worker process. By default they share the cores.", le=256
+    )
     max_minutes: Positive | None = setting(None, "A local run stops its trials after this long, and can be resumed.")
+    stall_minutes: Positive = setting(
+        10.0, "A trial that makes no progress for this long is killed, which counts as a crash. Three crashes fail it."
+    )
     storage: str | None = setting(
         None, "An Optuna database URL, in place of the journal. `${NAME}` reads a variable.", pattern=r"^[\w+]+://"
     )

@@ -142,7 +142,12 @@ class Train(Section):
         5, "Stop when validation has not improved for more epochs than this. `null` turns early stopping off."
     )
     device: Literal["auto", "cpu", "cuda", "mps"] = setting("auto", "`auto` takes CUDA, then MPS, then the CPU.")
-    cuda_graph: bool = setting(False, "Replay each step as a CUDA graph. For small models, with Adam or an SGD.")
+    cuda_graph: bool = setting(
+        True, "On a GPU, replay each training step as a CUDA graph. `false` launches each kernel from Python."
+    )
+    compile: bool = setting(
+        False, "Compile the model with `torch.compile`. It takes 10 to 30 s for each architecture, and a C++ compiler."
+    )
     precision: Literal["mixed", "float32"] = setting(
         "mixed", "`mixed` trains in 16 bits on CUDA, and on a CPU that has bfloat16 instructions."
     )

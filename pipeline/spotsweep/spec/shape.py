@@ -15,4 +15,9 @@ class Shape:
     @property
     def chunk(self) -> int:
         """How many images to take at once where the batch size is ours to choose."""
-        return min(256, max(8, 2**20 // (self.size[0] * self.size[1])))
+        return chunk_size(self.size)
+
+
+def chunk_size(image_size: tuple[int, int], scale: int = 1) -> int:
+    """A number of images that hold about `scale` million pixels."""
+    return min(256 * scale, max(8, 2**20 * scale // (image_size[0] * image_size[1])))

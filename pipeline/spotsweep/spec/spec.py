@@ -15,8 +15,8 @@ from spotsweep.spec.validate import validate
 
 # The data is compared by its contents instead of its address.
 CHANGEABLE = (
-    *("name", "cloud", "evaluate", "mlflow", "schedule", "notify", "data.source", "train.device"),
-    *("search.trials", "search.workers", "search.threads", "search.max_minutes"),
+    *("name", "cloud", "evaluate", "mlflow", "schedule", "notify", "data.source", "train.device", "train.cuda_graph"),
+    *("search.trials", "search.workers", "search.threads", "search.max_minutes", "search.stall_minutes"),
 )
 DEFAULT_TRIALS = 20
 MAX_GRID = 100_000
@@ -63,7 +63,13 @@ class Spec:
     def identity(self) -> dict[str, Any]:
         """The settings, by dotted key, that make a sweep another sweep when they change."""
         flat = space.flatten(self.tree)
-        return {key: flat[key] for key in flat if not space.is_under(key, *CHANGEABLE)}
+        changeable = [key for key in CHANGEABLE if key not in self.swept]
+        return {key: flat[key] for key in flat if not space.is_under(key, *changeable)}
+
+    @property
+    def allows_graphs(self) -> bool:
+        """False once `train.cuda_graph` is off. That holds for trials that began with it on, too."""
+        return any(recipe.train.cuda_graph for recipe in self.corners)
 
     def params(self, point: Tree) -> dict[str, Any]:
         """The values that a point gives to the swept keys."""

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd import grad
 
+from spotsweep.watchdog import heartbeat
+
 MAX_ITERATIONS = 20
 TOLERANCE = 0.01
 
@@ -25,6 +27,7 @@ def curvature(loss: Tensor, parameters: Sequence[Tensor]) -> dict[str, float | N
     vector, previous = gradient.detach() / norm, torch.zeros_like(gradient)
     tridiagonal, top, beta = torch.zeros(MAX_ITERATIONS + 1, MAX_ITERATIONS + 1, dtype=torch.float64), 0.0, 0.0
     for index in range(MAX_ITERATIONS):
+        heartbeat()
         product = flat(gradient @ vector)
         alpha = tridiagonal[index, index] = (product @ vector).item()
         residual = product - alpha * vector - beta * previous

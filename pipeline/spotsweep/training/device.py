@@ -1,5 +1,12 @@
 """Which device trains, and in what precision."""
 
+import gc
+import os
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
 import torch
 
 from spotsweep.errors import BadInput
@@ -25,11 +32,29 @@ def claim_device(name: str, threads: int) -> torch.device:
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)  # A decayed moment would otherwise slow each step severalfold.
     if device.type == "cuda":
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # Deterministic matrix products need it.
         torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.deterministic = True  # And no autotuning, which can take longer than a trial.
         torch.backends.cudnn.allow_tf32 = False  # Scores are measured in the float32 that the served model uses.
     torch.ones(1, device=device).add(1).item()
     return device
+
+
+def free_gpu_memory() -> None:
+    """Let the next run reuse the memory of earlier ones, which reference cycles hold on to."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """Within the block, torch picks kernels that give the same bits each time, and raises where it has none."""
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.set_deterministic_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode("default")
 
 
 def half_precision(device: torch.device, suits_cpu: bool) -> torch.dtype | None:
@@ -45,6 +70,12 @@ def seed_device(device: torch.device, seed: int) -> None:
     """Seed what dropout and noise draw from. Cheap enough for every step, which `torch.manual_seed` is not."""
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
+        torch.cuda.default_generators[device.index].manual_seed(seed)
     elif device.type == "mps":
         torch.mps.manual_seed(seed)
+
+
+def seed_python(seed: int) -> None:
+    """Seed the generators outside torch that a user's code may draw from."""
+    random.seed(seed)
+    np.random.seed(seed)

@@ -1,10 +1,17 @@
-"""Everything random about an epoch's data, from its seed alone."""
+"""An epoch's batches: drawn from its seed alone, and laid out on the device."""
+
+from collections.abc import Iterator
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from spotsweep.spec.recipe import Recipe
 from spotsweep.spec.shape import Shape
 from spotsweep.training import augment
+from spotsweep.training.features import Features
+from spotsweep.training.images import Images
+from spotsweep.training.update import rate_type
 
 
 def plan_epoch(
@@ -25,3 +32,56 @@ def plan_epoch(
         replaced = random.random(len(order)) < recipe.regularize.label_noise
         draws["label"] = np.where(replaced, random.integers(shape.classes, size=len(order)), draws["label"])
     return order, draws
+
+
+class EpochPlan:
+    """What each image of an epoch is trained with, as tensors on the device, and a cursor at the next batch.
+
+    A step reads its batch from these and moves the cursor, so a replayed graph needs nothing from the host. A graph
+    knows tensors by their address, so they are refilled for each epoch and never replaced.
+    """
+
+    def __init__(self, inputs: Images | Features, batch_slices: list[slice]) -> None:
+        self.device = inputs.device
+        self.batch_sizes = [batch.stop - batch.start for batch in batch_slices]
+        self.batch_size = self.batch_sizes[0]  # All but the last batch have it.
+        self.lr_factor = 0.0  # Of the batch at the cursor, for an optimizer that takes its rate from the host.
+        self._inputs = inputs
+        self._batch_slices = batch_slices
+        self._columns: dict[str, Tensor] = {}
+        self._cursor = torch.arange(max(self.batch_sizes), device=self.device)
+        self._streamed: Tensor | None = None
+
+    def load(self, rows: np.ndarray, draws: augment.Draws, lr_factors: np.ndarray, first_batch: int) -> Iterator[int]:
+        """Lay an epoch out. Each item of the iterator gets one batch ready for `next_batch`, and is its size."""
+        columns = {name: torch.from_numpy(values) for name, values in (draws | {"row": rows}).items()}
+        columns["lr_factor"] = torch.from_numpy(lr_factors).to(rate_type(self.device))
+        for name, values in columns.items():
+            if name not in self._columns:
+                self._columns[name] = torch.empty_like(values, device=self.device)
+            self._columns[name].copy_(values)
+        remaining = self._batch_slices[first_batch:]
+        torch.arange(remaining[0].start, remaining[0].start + len(self._cursor), out=self._cursor)
+        return self._stage(rows, lr_factors, remaining)
+
+    def next_batch(self, size: int) -> tuple[Tensor, dict[str, Tensor]]:
+        """The inputs at the cursor, with each one's label and augmentation parameters. The cursor moves past them."""
+        positions = self._cursor[:size]
+        draws = {name: values.index_select(0, positions) for name, values in self._columns.items()}
+        rows = draws.pop("row")
+        self._cursor += size
+        return self._inputs.gather(rows) if self._streamed is None else self._streamed[:size], draws
+
+    def _stage(self, rows: np.ndarray, lr_factors: np.ndarray, batch_slices: list[slice]) -> Iterator[int]:
+        inputs = self._inputs
+        arriving = inputs.batches(rows, batch_slices) if isinstance(inputs, Images) and not inputs.is_resident else None
+        for batch in batch_slices:
+            if arriving:
+                self._receive(next(arriving))
+            self.lr_factor = float(lr_factors[batch.start])
+            yield batch.stop - batch.start
+
+    def _receive(self, pixels: Tensor) -> None:
+        if self._streamed is None:
+            self._streamed = pixels.new_empty(len(self._cursor), *pixels.shape[1:])
+        self._streamed[: len(pixels)].copy_(pixels)

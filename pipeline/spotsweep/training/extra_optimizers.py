@@ -12,24 +12,27 @@ class Muon(Optimizer):
     """Orthogonalised Nesterov momentum (Jordan et al., 2024). torch's own takes no convolutions."""
 
     def __init__(self, params: ParamsT, lr: float, momentum: float, weight_decay: float) -> None:
-        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "capturable": True})
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group, weight, gradient in _with_gradients(self):
-            velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
-            velocity.lerp_(gradient, 1 - group["momentum"])
+            if not (state := self.state[weight]):
+                state["velocity"] = torch.zeros_like(weight)
+            velocity = state["velocity"].lerp_(gradient, 1 - group["momentum"])
             update = orthogonalise(gradient.lerp(velocity, group["momentum"]).flatten(1))
             tallness = max(1, update.shape[0] / update.shape[1]) ** 0.5
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.sub_(update.reshape(weight.shape), alpha=group["lr"] * tallness)
+            if group["weight_decay"]:
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
+            lr = torch.as_tensor(group["lr"], device=weight.device)
+            weight.addcmul_(update.reshape(weight.shape), lr, value=-tallness)
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
-    """Five Newton-Schulz steps, which bring every singular value near 1."""
+    """Five Newton-Schulz steps, which bring every singular value near 1. A GPU takes them in float16."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalise(matrix.T).T
-    matrix = matrix / matrix.norm().clamp(min=1e-7)
+    matrix = (matrix / matrix.norm().clamp(min=1e-7)).to(torch.float16 if matrix.is_cuda else matrix.dtype)
     for _ in range(5):
         gram = matrix @ matrix.T
         matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), matrix, beta=3.4445)

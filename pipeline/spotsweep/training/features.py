@@ -1,6 +1,5 @@
 """A frozen backbone's features, computed once for all the trials and workers on a machine."""
 
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,12 +8,15 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
+from spotsweep.errors import blaming_the_machine
 from spotsweep.hashing import digest
 from spotsweep.locks import holding
 from spotsweep.spec.recipe import Augment
 from spotsweep.store import FolderStore
-from spotsweep.training.images import Images, cut
+from spotsweep.training.augment import Draws
+from spotsweep.training.images import Images
 from spotsweep.training.network import Network
+from spotsweep.watchdog import heartbeat
 
 MAX_VALUES = 2**28  # A gibibyte.
 
@@ -35,22 +37,35 @@ class Features:
     def __init__(self, network: Network, images: Images, flips: Augment, folder: Path) -> None:
         views = [(), (3,), (2,), (2, 3)][: 4 if flips.vflip else 2 if flips.flip else 1]
         model = network.recipe.model
-        folder = folder / digest(model.name, model.args, images.device.type, torch.get_num_threads())
-        folder.mkdir(parents=True, exist_ok=True)
-        chunks = cut(len(images), network.shape.chunk)
+        chunks = images.chunks(len(images))
+        folder = folder / digest(model.name, model.args, images.device.type, torch.get_num_threads(), chunks[0].stop)
+        with blaming_the_machine():
+            folder.mkdir(parents=True, exist_ok=True)
         jobs = {folder / f"{view}-{chunk.start}": (view, chunk) for view in views for chunk in chunks}
         # First the chunks that no other worker is busy with, then the rest.
         for wait in (False, True):
             for path, (view, chunk) in jobs.items():
                 with suppress(BlockingIOError), holding(path.with_suffix(".lock"), wait=wait):
                     if not path.exists():
-                        FolderStore(folder).put(path.name, save({"": _extract(network, images, view, chunk)}))
-        self._count, self._table = len(images), torch.cat([load_file(path)[""] for path in jobs]).to(images.device)
+                        _save(_extract(network, images, view, chunk), path)
+                heartbeat()
+        with blaming_the_machine():
+            parts = [load_file(path)[""] for path in jobs]
+        self.device = images.device
+        self.table = torch.cat(parts).to(self.device)  # Every image in the first view, then in the second, and so on.
+        self._count = len(images)
 
-    def batches(self, rows: np.ndarray, cuts: Sequence[slice], view: np.ndarray | int = 0) -> Iterator[Tensor]:
-        """`view` is 1 for a flipped image, plus 2 for one that is upside down."""
-        indices = torch.from_numpy(view * self._count + rows).to(self._table.device)
-        return (self._table.index_select(0, indices[part]) for part in cuts)
+    def rows_of(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+        """The table's rows for these images, each flipped as was drawn for it."""
+        return (draws.get("flip", 0) + 2 * draws.get("vflip", 0)) * self._count + images
+
+    def gather(self, rows: Tensor) -> Tensor:
+        return self.table.index_select(0, rows)
+
+
+def _save(features: Tensor, path: Path) -> None:
+    with blaming_the_machine():
+        FolderStore(path.parent).put(path.name, save({"": features}))
 
 
 @torch.no_grad()

@@ -1,54 +1,97 @@
-"""Replaying a whole step as a CUDA graph, which spares a small model the launch of each kernel."""
+"""Replaying a whole training step as a CUDA graph, which spares the host the launch of each kernel."""
 
-from collections.abc import Callable
+import io
+import pickle
+import random
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 
+import numpy as np
 import torch
 from torch import Tensor
 
-Step = Callable[[Tensor, dict[str, Tensor]], Tensor]
-WARM_UP_STEPS = 3  # In which cuDNN picks its kernels and the optimizer makes its state.
+from spotsweep.errors import DeviceFault, OutOfMemory, first_line
+from spotsweep.training.streams import Step, Stream
 
 
-class Graphed:
-    """Runs a step eagerly at first, for a batch of another size, and for good if it cannot be captured."""
+class GraphedStep:
+    """Runs a step eagerly twice, and from then on replays it, unless the step needs the host.
 
-    def __init__(self, step: Step) -> None:
-        self._step, self._stream, self._calls = step, torch.cuda.Stream(), 0
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._inputs = torch.empty(0)
+    In the first step cuDNN picks its kernels and the optimizer makes its state. The second is watched, because a
+    failed capture leaves the generator and the allocator unusable. `owners` are the objects whose Python attributes
+    the step may read: a graph would never see them change.
+    """
 
-    def __call__(self, inputs: Tensor, draws: dict[str, Tensor]) -> Tensor:
-        self._calls += 1
-        if self._calls <= WARM_UP_STEPS:
-            return self._warm_up(inputs, draws)
-        if self._calls == WARM_UP_STEPS + 1:
-            self._capture()
-        if self._graph is None or inputs.shape != self._inputs.shape:
-            return self._step(inputs, draws)
-        self._inputs.copy_(inputs)
-        for kind, values in draws.items():
-            self._draws[kind].copy_(values)
-        self._graph.replay()
-        return self._loss
+    def __init__(self, step: Step, stream: Stream, owners: list[object], log: Callable[[str], None]) -> None:
+        self._step = step
+        self._stream = stream
+        self._owners = owners
+        self._log = log
+        self._attributes: Attributes | None = None
+        self._next_call = self._warm_up
 
-    def _warm_up(self, inputs: Tensor, draws: dict[str, Tensor]) -> Tensor:
-        if len(inputs) > len(self._inputs):
-            self._inputs, self._draws = inputs.clone(), {kind: values.clone() for kind, values in draws.items()}
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            loss = self._step(inputs, draws)
-        torch.cuda.current_stream().wait_stream(self._stream)
-        return loss
+    def __call__(self) -> None:
+        self._next_call()
+
+    def check_attributes(self) -> None:
+        """Go back to eager steps if an attribute has changed since the watched step began."""
+        if self._attributes and self._attributes != Attributes(self._owners):
+            self._run_eagerly("changes its own Python attributes")
+
+    def _warm_up(self) -> None:
+        self._stream.discard_graph()
+        self._step()
+        self._next_call = self._watch
+
+    def _watch(self) -> None:
+        self._next_call = self._capture
+        self._attributes = Attributes(self._owners)
+        generators = _host_generators()
+        if self._stream.waits_during(self._step):
+            self._run_eagerly("waits for the GPU")
+        elif generators != _host_generators():
+            self._run_eagerly("draws random numbers on the host")
+        self.check_attributes()
 
     def _capture(self) -> None:
-        graph = torch.cuda.CUDAGraph()
         try:
-            # Capturing runs nothing. Other threads may be pinning the next batches.
-            with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-                self._loss = self._step(self._inputs, self._draws)
+            self._stream.capture(self._step)
         except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            print(f"The step cannot be captured as a graph, and runs eagerly: {error}", flush=True)
-        else:
-            self._graph = graph
+            raise OutOfMemory from None
+        except Exception as error:
+            raise DeviceFault(f"a step could not be captured as a CUDA graph: {first_line(error)}") from error
+        self._next_call = self._stream.replay
+        self._stream.replay()
+
+    def _run_eagerly(self, reason: str) -> None:
+        self._log(f"runs without a CUDA graph, because it {reason}.")
+        self._next_call = self._step
+        self._attributes = None
+
+
+class Attributes(pickle.Pickler):
+    """A snapshot of some objects' attributes, for comparing. Tensors, layers and functions count by their identity."""
+
+    def __init__(self, owners: Iterable[object]) -> None:
+        self._pickled = io.BytesIO()
+        super().__init__(self._pickled)
+        self._alive: list[object] = []  # So that no other object can take over an identity.
+        for owner in owners:
+            for attribute in vars(owner).items():
+                with suppress(Exception):  # Such as a lock or an open file.
+                    self.dump(attribute)
+
+    def persistent_id(self, value: object) -> str | None:
+        if not (isinstance(value, Tensor) or callable(value)):
+            return None
+        self._alive.append(value)
+        if isinstance(value, Tensor) and value.is_cpu and torch.cuda.is_initialized():
+            return f"{id(value)} {value._version}"  # A graph could not change it in place, as it can one on the GPU.
+        return str(id(value))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Attributes) and self._pickled.getvalue() == other._pickled.getvalue()
+
+
+def _host_generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))

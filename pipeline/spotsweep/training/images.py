@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spotsweep.spec.shape import chunk_size
+
 RESIDENT_SHARE = 0.3  # Of the GPU's free memory.
 PREFETCHED = 4
 
@@ -24,9 +26,19 @@ class Images:
             device.type == "cuda" and pixels.nbytes < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
         ):
             self._pixels = self._pixels.to(device)
+        self.is_resident = self._pixels.device.type == device.type
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """These rows of a resident split."""
+        return self._pixels.index_select(0, rows)
+
+    def chunks(self, count: int) -> list[slice]:
+        """The first `count` images, in slices for a pass that needs no gradients. A GPU needs more to keep it busy."""
+        height, width = self._pixels.shape[1:3]
+        return cut(count, chunk_size((height, width), scale=4 if self.device.type == "cuda" else 1))
 
     def take(self, rows: np.ndarray) -> Tensor:
         """As a network takes them."""
@@ -36,8 +48,8 @@ class Images:
     def batches(self, rows: np.ndarray, cuts: Sequence[slice]) -> Iterator[Tensor]:
         """For each cut of `rows`, its images as (image, height, width, channel)."""
         indices = torch.from_numpy(rows).to(self._pixels.device)
-        if self._pixels.device.type == self.device.type:
-            yield from (self._pixels.index_select(0, indices[cut]) for cut in cuts)
+        if self.is_resident:
+            yield from (self.gather(indices[cut]) for cut in cuts)
             return
         with ThreadPoolExecutor(PREFETCHED) as threads:
             ahead: deque[Future[Tensor]] = deque()

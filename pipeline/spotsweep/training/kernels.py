@@ -57,5 +57,5 @@ def keep_stem_in_float32(model: nn.Module) -> None:
 
 def _keep_gradient_channels_last(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
     """Flattening sends it back in the other layout, which puts the layers before on their slowest kernels."""
-    if inputs[0].requires_grad and inputs[0].ndim == 4:
+    if inputs[0].requires_grad and inputs[0].ndim == 4 and not torch.compiler.is_compiling():
         inputs[0].register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))

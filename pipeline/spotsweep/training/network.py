@@ -8,11 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from spotsweep.errors import BadInput
-from spotsweep.spec.recipe import SHAPES, Recipe
+from spotsweep.spec.recipe import Recipe
 from spotsweep.spec.shape import Shape
-from spotsweep.training.kernels import fastest_layout, keep_stem_in_float32, strided_widths
-from spotsweep.training.models import built_in
-from spotsweep.training.outside import timm_model, user_function
+from spotsweep.training.body import TIMM_CHANNELS, build_body
+from spotsweep.training.kernels import keep_stem_in_float32
 
 WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.MultiheadAttention, nn.RNNBase)
 
@@ -22,20 +21,21 @@ class Network(nn.Module):
 
     scale: Tensor
     offset: Tensor
-    layout = torch.contiguous_format
 
-    def __init__(self, recipe: Recipe, shape: Shape, files: Path) -> None:
+    def __init__(self, recipe: Recipe, shape: Shape, files: Path, seed: int = 0) -> None:
         super().__init__()
         self.recipe, self.shape, self.frozen = recipe, shape, recipe.model.freeze == "backbone"
-        self.body = _body(recipe, shape, files)
+        built = build_body(recipe.model, shape, files, seed)
+        self.body = built.module
+        self.layout = built.layout
+        self.suits_cpu_bfloat16 = built.suits_cpu_bfloat16
         mean, std = shape.mean, shape.std
         if recipe.model.timm_name:  # These take three channels, to which grey images are broadcast.
             own: Any = self.body.pretrained_cfg
-            copies = 3 // shape.channels
+            copies = TIMM_CHANNELS // shape.channels
             mean, std = (own["mean"], own["std"]) if recipe.model.is_pretrained else ([*mean] * copies, [*std] * copies)
         self.register_buffer("scale", 1 / torch.tensor(std).view(1, -1, 1, 1), persistent=False)
         self.register_buffer("offset", -torch.tensor(mean).view(1, -1, 1, 1) * self.scale, persistent=False)
-        self._probe()
         if recipe.model.is_pretrained:
             keep_stem_in_float32(self.body)
         if self.frozen:
@@ -44,6 +44,7 @@ class Network(nn.Module):
         if recipe.regularize.dropout or recipe.regularize.hidden_noise:
             for layer in self._dense_layers():
                 layer.register_forward_pre_hook(self._disturb_hidden)
+        self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
         regularize = self.recipe.regularize
@@ -77,19 +78,6 @@ class Network(nn.Module):
         is_norm = "Norm" in type(self.body.get_submodule(owner)).__name__
         return is_norm or any(word in leaf for word in ("bias", "pos_embed", "token"))
 
-    @torch.no_grad()
-    def _probe(self) -> None:
-        """Check the model's output, and find the fastest way in which it can run."""
-        self.eval()
-        probe, wanted = torch.zeros(2, self.shape.channels, *self.shape.size), (2, self.shape.classes)
-        with strided_widths(self.body) as widths:
-            logits = self(probe)
-        if (gave := tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__) != wanted:
-            raise BadInput(f"model.name: for 2 images it must give logits of shape {wanted}, not {gave}.")
-        # oneDNN gives a strided convolution garbage gradients on an input that is one pixel wide.
-        self.suits_cpu_bfloat16 = 1 not in widths
-        self.layout = fastest_layout(self.body, self._normalised(probe))
-
     def _normalised(self, images: Tensor) -> Tensor:
         return torch.addcmul(self.offset, images, self.scale).contiguous(memory_format=self.layout)
 
@@ -113,16 +101,3 @@ class Network(nn.Module):
                 return values * (1 + (dropout / (1 - dropout)) ** 0.5 * torch.randn_like(values))
             return F.dropout(values, dropout)
         return values
-
-
-def _body(recipe: Recipe, shape: Shape, files: Path) -> nn.Module:
-    model = recipe.model
-    if model.name in SHAPES:
-        return built_in(model, shape)
-    if model.timm_name:
-        return timm_model(model, shape, files)
-    size = shape.size[0] if shape.size[0] == shape.size[1] else shape.size
-    body = user_function(model.name, files)(shape.channels, size, shape.classes, **model.args)
-    if not isinstance(body, nn.Module):
-        raise BadInput(f"model.name: {model.name} must return a torch.nn.Module, not {type(body).__name__}.")
-    return body

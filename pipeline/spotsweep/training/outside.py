@@ -12,7 +12,6 @@ from torch import nn
 from spotsweep.errors import BadInput, SweepError, suggest
 from spotsweep.spec.recipe import Model
 from spotsweep.spec.references import travelling_name
-from spotsweep.spec.shape import Shape
 from spotsweep.training.checkpoint import as_safetensors
 
 
@@ -31,7 +30,7 @@ def user_function(reference: str, files: Path) -> Callable[..., Any]:
     return getattr(module, name)
 
 
-def timm_model(model: Model, shape: Shape, files: Path) -> nn.Module:
+def timm_model(model: Model, size: tuple[int, int], classes: int, files: Path) -> nn.Module:
     import timm
 
     _check_timm_name(name := str(model.timm_name))
@@ -39,10 +38,10 @@ def timm_model(model: Model, shape: Shape, files: Path) -> nn.Module:
     options: dict[str, Any] = {
         "pretrained": model.is_pretrained,
         "pretrained_cfg_overlay": weights,
-        "num_classes": shape.classes,
+        "num_classes": classes,
     }
     if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
-        options["img_size"] = shape.size
+        options["img_size"] = size
     return timm.create_model(name, **(options | model.args))
 
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
-from itertools import islice
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,18 @@ from torch import Tensor
 
 from spotsweep.hashing import stable_seed
 from spotsweep.spec.recipe import Augment, Recipe
+from spotsweep.spec.references import is_file_reference
 from spotsweep.spec.shape import Shape
-from spotsweep.training.device import seed_device
-from spotsweep.training.epoch import plan_epoch
+from spotsweep.training import lanes
+from spotsweep.training.device import seed_device, seed_python
+from spotsweep.training.epoch import EpochPlan, plan_epoch
 from spotsweep.training.features import Features, can_reuse_features
+from spotsweep.training.graph import GraphedStep
 from spotsweep.training.images import Images, cut, to_float
 from spotsweep.training.network import Network
 from spotsweep.training.optimizers import lr_factor
-from spotsweep.training.stepper import Chunk, Stepper
+from spotsweep.training.stepper import Stepper
+from spotsweep.watchdog import heartbeat
 
 SMALL_DATA = 5_000
 
@@ -57,24 +61,39 @@ class Run:
         seed: int,
         merit: Callable[[np.ndarray], float],
         rows: np.ndarray | None = None,
+        log: Callable[[str], None] = print,
     ) -> None:
         self._recipe, self._bench, self._seed, self._merit = recipe, bench, seed, merit
-        self._rows, self._device = np.arange(len(bench.train)) if rows is None else rows, bench.train.device
-        seed_device(self._device, seed)
-        self.network = Network(recipe, bench.shape, bench.files).to(self._device)
-        self._stepper = Stepper(self.network, self._device, bench.files)
-        self._features = None
+        self._rows = np.arange(len(bench.train)) if rows is None else rows
+        self._device = bench.train.device
+        self._has_user_code = is_file_reference(recipe.model.name) or is_file_reference(recipe.optimizer.name)
+        self._seed_generators(seed)
+        self.network = Network(recipe, bench.shape, bench.files, seed).to(self._device)
+        self._train_features = self._val_features = None
         if can_reuse_features(self.network, bench.train):
-            self._features = (
-                Features(self.network, bench.train, recipe.augment, bench.scratch / "features-train"),
-                Features(self.network, bench.val, Augment(), bench.scratch / "features-val"),
-            )
+            self._train_features = Features(self.network, bench.train, recipe.augment, bench.scratch / "features-train")
+            self._val_features = Features(self.network, bench.val, Augment(), bench.scratch / "features-val")
+
         size = recipe.train.batch_size or (32 if recipe.model.is_pretrained or len(self._rows) < SMALL_DATA else 128)
-        self._cuts = cut(len(self._rows), bench.shape.chunk if size == "full" else size)
-        self._steps = 1 if size == "full" else len(self._cuts)
+        batch_slices = cut(len(self._rows), bench.shape.chunk if size == "full" else size)
+        self._plan = EpochPlan(self._train_features or bench.train, batch_slices)
+        self._step_sizes = [len(self._rows)] if size == "full" else self._plan.batch_sizes
+        self._steps = len(self._step_sizes)
+        self._stepper = Stepper(self.network, self._plan, bench.files, log)
+        self._graphed = self._graphed_step(log)
+
         self.progress = Progress()
         self.kept: dict[str, Tensor] = {}  # The best epoch's weights.
         self.kept_logits = torch.empty(0)  # And its validation logits.
+
+    def _graphed_step(self, log: Callable[[str], None]) -> GraphedStep | None:
+        """The step on a batch of the usual size as a CUDA graph, where the recipe and the device allow one."""
+        train, update, size = self._recipe.train, self._stepper.update, self._plan.batch_size
+        stream = lanes.current_stream()
+        if not (stream and train.cuda_graph and update.is_capturable and train.batch_size != "full"):
+            return None
+        step = partial(self._stepper.step, [size], size)
+        return GraphedStep(step, stream, [*self.network.modules(), *update.optimizers], log)
 
     @property
     def position(self) -> int:
@@ -96,7 +115,9 @@ class Run:
     def advance(self, should_pause: Callable[[], bool]) -> bool:
         """Train until the epoch ends, and return True, or until asked to pause."""
         progress, began = self.progress, time.monotonic()
-        progress.loss = self.descend(should_pause).item()
+        loss = self.descend(should_pause)
+        lanes.drain()
+        progress.loss = loss.item()
         progress.diverged = not math.isfinite(progress.loss)
         progress.seconds += time.monotonic() - began
         if progress.diverged or progress.step < self._steps:
@@ -106,39 +127,50 @@ class Run:
     def descend(self, should_pause: Callable[[], bool]) -> Tensor:
         """Take steps without reading anything back from the device. Returns the epoch's summed loss so far."""
         self.network.train()
-        loss, chunks = torch.tensor(self.progress.loss, device=self._device), self._chunks()
-        each = len(self._cuts) // self._steps
+        if self._graphed:
+            self._graphed.check_attributes()
+        batches = self._load_epoch()
+        self._stepper.loss.fill_(self.progress.loss)
         while self.progress.step < self._steps:
-            seed_device(self._device, (self._seed + self.position + 1) * 0x9E3779B1 % 2**32)
-            cuts = self._cuts[self.progress.step * each : (self.progress.step + 1) * each]
-            count = cuts[-1].stop - cuts[0].start
-            loss += self._stepper.step(islice(chunks, each), count, self._lr_factor(self.position))
+            self._seed_generators((self._seed + self.position + 1) * 0x9E3779B1 % 2**32)
+            self._take_step(batches)
             self.progress.step += 1
+            heartbeat()
+            lanes.count_step()
             if should_pause():
                 break
-        return loss
+        return self._stepper.loss
+
+    def _take_step(self, batches: Iterator[int]) -> None:
+        if self._recipe.train.batch_size == "full":
+            self._stepper.step(batches, len(self._rows))
+        elif (size := next(batches)) == self._plan.batch_size and self._graphed:
+            self._graphed()
+        else:
+            self._stepper.step([size], size)
+
+    def _load_epoch(self) -> Iterator[int]:
+        epoch = len(self.progress.curve)
+        seed = stable_seed(self._seed, "epoch", epoch)
+        rows, draws = plan_epoch(self._recipe, self._bench.shape, self._bench.train.labels, self._rows, seed)
+        if self._train_features:
+            rows = self._train_features.rows_of(rows, draws)
+        lr_factors = [self._lr_factor(epoch * self._steps + step) for step in range(self._steps)]
+        return self._plan.load(rows, draws, np.repeat(lr_factors, self._step_sizes), self.progress.step)
+
+    def _seed_generators(self, seed: int) -> None:
+        seed_device(self._device, seed)
+        if self._has_user_code:
+            seed_python(seed)
 
     def _lr_factor(self, position: int) -> float:
         return lr_factor(self._recipe.optimizer, position, self._steps * self._recipe.train.epochs)
 
-    def _chunks(self) -> Iterator[Chunk]:
-        seed = stable_seed(self._seed, "epoch", len(self.progress.curve))
-        order, draws = plan_epoch(self._recipe, self._bench.shape, self._bench.train.labels, self._rows, seed)
-        cuts = self._cuts[self.progress.step :]
-        if self._features:
-            inputs = self._features[0].batches(order, cuts, draws.get("flip", 0) + 2 * draws.get("vflip", 0))
-        else:
-            inputs = self._bench.train.batches(order, cuts)
-        drawn = {kind: torch.from_numpy(values).to(self._device) for kind, values in draws.items()}
-        for part, batch in zip(cuts, inputs, strict=True):
-            yield batch, {kind: values[part] for kind, values in drawn.items()}
-
     @torch.no_grad()
     def _validate(self) -> bool:
         progress, val, began = self.progress, self._bench.val, time.monotonic()
-        if self._features:
-            (features,) = self._features[1].batches(np.arange(len(val)), [slice(None)])
-            logits = self.network.eval().classifier()(features).cpu()
+        if self._val_features:
+            logits = self.network.eval().classifier()(self._val_features.table).cpu()
         else:
             logits = predict(self.network, val, np.arange(len(val)))
         val_loss = F.cross_entropy(logits, torch.from_numpy(val.labels)).item()
@@ -163,7 +195,7 @@ class Run:
         return {
             "progress": asdict(self.progress),
             "network": self.network.trained().state_dict(),
-            "stepper": self._stepper.state_dict(),
+            "stepper": self._stepper.update.state_dict(),
             "kept": self.kept,
             "kept_logits": self.kept_logits,
         }
@@ -171,16 +203,18 @@ class Run:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.progress, self.kept, self.kept_logits = Progress(**state["progress"]), state["kept"], state["kept_logits"]
         self.network.trained().load_state_dict(state["network"])
-        self._stepper.load_state_dict(state["stepper"])
+        self._stepper.update.load_state_dict(state["stepper"])
 
 
 @torch.no_grad()
 def predict(network: Network, images: Images, rows: np.ndarray) -> Tensor:
     """Logits in float32, without noise or augmentation."""
     network.eval()
-    cuts = cut(len(rows), network.shape.chunk)
+    cuts = images.chunks(len(rows))
     # Written in place: small results kept between large buffers fragment the heap by gigabytes.
     logits = torch.empty(len(rows), network.shape.classes, device=images.device)
     for part, pixels in zip(cuts, images.batches(rows, cuts), strict=True):
         logits[part] = network(to_float(pixels))
+        heartbeat()
+    lanes.drain()
     return logits.cpu()

@@ -1,0 +1,134 @@
+"""Several trials on one GPU at once. Each runs in a lane: a thread with a stream of its own.
+
+Lanes take turns at torch, so its global state needs no other guard. A lane gives its turn away while it waits, and
+the work that it has queued then runs beside that of the others. Outside a lane, the functions here do nothing.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from queue import SimpleQueue
+
+from spotsweep.errors import DeviceFault
+from spotsweep.training.streams import Event, Stream
+
+STEPS_PER_TURN = 32
+SECONDS_PER_TURN = 0.02
+
+
+class FairLock:
+    """Threads get it in the order in which they asked. A plain lock would let a busy lane starve the others."""
+
+    def __init__(self) -> None:
+        self._queue: deque[int] = deque()
+        self._changed = threading.Condition()
+
+    def acquire(self) -> None:
+        with self._changed:
+            self._queue.append(threading.get_ident())
+            self._changed.wait_for(lambda: self._queue[0] == threading.get_ident())
+
+    def release(self) -> None:
+        with self._changed:
+            self._queue.popleft()
+            self._changed.notify_all()
+
+
+class Lane:
+    def __init__(self, stream: Stream, turns: FairLock) -> None:
+        self.stream = stream
+        self._turns = turns
+        self._last_turns_work = stream.record()
+        self._steps_left = 0
+        self._turn_ends_at = 0.0
+
+    def begin_turn(self) -> None:
+        self._turns.acquire()
+        self.stream.begin_turn()
+        self._steps_left = STEPS_PER_TURN
+        self._turn_ends_at = time.monotonic() + SECONDS_PER_TURN
+
+    def end_turn(self) -> None:
+        self._turns.release()
+
+    def count_step(self) -> None:
+        """At the end of a turn, wait only for the turn before it, so that the stream never runs dry."""
+        self._steps_left -= 1
+        if self._steps_left <= 0 or time.monotonic() > self._turn_ends_at:
+            earlier, self._last_turns_work = self._last_turns_work, self.stream.record()
+            self.wait_for(earlier)
+
+    def wait_for(self, event: Event) -> None:
+        self.end_turn()
+        try:
+            event.synchronize()
+        finally:
+            self.begin_turn()
+
+
+_current: ContextVar[Lane | None] = ContextVar("lane", default=None)
+
+
+def run_in_lanes(work: Callable[[], None], count: int, open_stream: Callable[[], Stream]) -> None:
+    """Call `work` in each of `count` lanes. The first error is raised at once, and should end the process."""
+    turns = FairLock()
+    errors: SimpleQueue[BaseException | None] = SimpleQueue()
+
+    def run_lane() -> None:
+        try:
+            turns.acquire()
+            lane = Lane(open_stream(), turns)
+            turns.release()
+            _current.set(lane)
+            work()
+            with turn():
+                lane.stream.close()
+        except BaseException as error:
+            errors.put(error)
+        else:
+            errors.put(None)
+
+    for _ in range(count):
+        threading.Thread(target=run_lane, daemon=True).start()
+    for _ in range(count):
+        if error := errors.get():
+            raise error
+
+
+def current_stream() -> Stream | None:
+    lane = _current.get()
+    return lane.stream if lane else None
+
+
+@contextmanager
+def turn() -> Iterator[None]:
+    """Hold the turn, as all code must that touches the GPU or a random generator.
+
+    After a DeviceFault the lane keeps it for good, so that no other trial runs, and fails, on a broken device.
+    """
+    if (lane := _current.get()) is None:
+        yield
+        return
+    lane.begin_turn()
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, DeviceFault):
+            lane.end_turn()
+        raise
+    lane.end_turn()
+
+
+def count_step() -> None:
+    """Call this after each training step. It lets the other lanes run when this one has had its turn."""
+    if lane := _current.get():
+        lane.count_step()
+
+
+def drain() -> None:
+    """Call this before reading from the device, which would otherwise wait without letting the other lanes run."""
+    if lane := _current.get():
+        lane.wait_for(lane.stream.record())

@@ -1,0 +1,54 @@
+"""Noticing, from another process, that a trial has stopped making progress."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from multiprocessing import RawArray, RawValue
+
+_report_progress: ContextVar[Callable[[], None]] = ContextVar("report_progress", default=lambda: None)
+
+
+def heartbeat() -> None:
+    """Tell this thread's watchdog, if it has one, that the work has moved on."""
+    _report_progress.get()()
+
+
+class Watchdog:
+    """Memory that a worker process shares with its supervisor, with a slot for each task that can run at once.
+
+    The clock moves only when the supervisor ticks it, so a suspended laptop does not look like a stall.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self._clock = RawValue("d", 0)
+        self._heartbeats = RawArray("d", [math.inf] * slots)
+        self._is_trial = RawArray("b", slots)
+        self._free_slots = list(range(slots))
+
+    @contextmanager
+    def watching(self, *, is_trial: bool) -> Iterator[None]:
+        """In the worker: expect heartbeats from this thread until the block ends."""
+        slot = self._free_slots.pop()
+
+        def report() -> None:
+            self._heartbeats[slot] = self._clock.value
+
+        self._is_trial[slot] = is_trial
+        token = _report_progress.set(report)
+        report()
+        try:
+            yield
+        finally:
+            _report_progress.reset(token)
+            self._heartbeats[slot] = math.inf
+            self._free_slots.append(slot)
+
+    def tick(self, seconds: float) -> None:
+        self._clock.value += seconds
+
+    def silence(self, *, trials_only: bool = False) -> float:
+        """The longest time, in seconds, that a watched task has now gone without a heartbeat."""
+        slots = zip(self._heartbeats[:], self._is_trial[:], strict=True)
+        heartbeats = [heartbeat for heartbeat, is_trial in slots if is_trial or not trials_only]
+        return self._clock.value - min([self._clock.value, *heartbeats])

@@ -1,0 +1,215 @@
+"""Graphs and lanes. Each test of training runs on pretend streams, and on a GPU where there is one."""
+
+import copy
+import itertools
+import threading
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from spotsweep.errors import DeviceFault
+from spotsweep.search.host import gpu_lanes
+from spotsweep.spec.shape import Shape
+from spotsweep.training import images, lanes, stepper
+from spotsweep.training.device import claim_device
+from spotsweep.training.run import Bench
+from spotsweep.training.streams import CudaStream
+from streams import PretendStream
+from training import FAMILIES, finish, make_bench, resumed, start
+
+NOISY = {
+    "augment": {"flip": True, "rotate_deg": 9, "erase": 0.3, "mixup": 0.2, "cutmix": 0.5},
+    "regularize": {"dropout": 0.2, "l2": 1e-5, "weight_noise": 0.001},
+}
+STEPS = {"epochs": 2, "batch_size": 4}  # Each epoch has four such batches, and a last one of five.
+
+
+@dataclass
+class Device:
+    bench: Bench
+    open_stream: object
+
+    @property
+    def is_gpu(self):
+        return self.bench.train.device.type == "cuda"
+
+    def together(self, *jobs):
+        """What each job gives, when each has a lane."""
+        waiting, results = list(enumerate(jobs)), {}
+
+        def work():
+            index, job = waiting.pop()
+            with lanes.turn():
+                results[index] = job()
+
+        lanes.run_in_lanes(work, len(jobs), self.open_stream)
+        return [results[index] for index in range(len(jobs))]
+
+
+@pytest.fixture(scope="module", params=["pretend", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request, tmp_path_factory):
+    chosen = claim_device("cuda:0" if request.param == "gpu" else "cpu", 1)
+    open_stream = partial(CudaStream, chosen) if request.param == "gpu" else PretendStream
+    return Device(make_bench(tmp_path_factory.mktemp("files"), chosen), open_stream)
+
+
+@pytest.fixture(autouse=True)
+def short_turns(monkeypatch):
+    monkeypatch.setattr(lanes, "STEPS_PER_TURN", 2)
+
+
+def trained(bench, model, stop_at=0, train=None, **sections):
+    """The weights, and how many steps were replayed."""
+    stream, replays = lanes.current_stream(), itertools.count()
+    stream.replay = lambda: (next(replays), type(stream).replay(stream))
+    sections["train"] = STEPS | (train or {})
+    run = resumed(bench, model, stop_at, **sections) if stop_at else start(bench, model, **sections)
+    return finish(run), next(replays)
+
+
+def streamed(bench, monkeypatch):
+    if bench.train.device.type == "cuda":
+        monkeypatch.setattr(images, "RESIDENT_SHARE", 0)
+        return make_bench(bench.files, bench.train.device)
+    train = copy.copy(bench.train)
+    train.is_resident = False
+    return replace(bench, train=train)
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("optimizer", ["adamw", "nesterov", "muon", "rmsprop", "adagrad"])
+def test_weights_are_the_same_replayed_eager_resumed_streamed_or_in_company(device, optimizer, half, monkeypatch):
+    if device.is_gpu and half == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this GPU has no bfloat16")
+    monkeypatch.setattr(stepper, "half_precision", lambda *_: half)
+    model = FAMILIES["cnn" if device.is_gpu else "mlp"]
+    job = partial(trained, model=model, optimizer={"name": optimizer}, **NOISY)
+    ((alone, replays),) = device.together(partial(job, device.bench))
+    company = device.together(
+        partial(job, device.bench),
+        partial(job, device.bench, train={"cuda_graph": False}),
+        partial(job, device.bench, stop_at=3),
+        partial(job, streamed(device.bench, monkeypatch)),
+    )
+    assert [weights for weights, _ in company] == [alone] * 4
+    is_capturable = optimizer != "adagrad" and (device.is_gpu or optimizer != "rmsprop")
+    assert [replays, company[1][1], company[3][1]] == [6 * is_capturable, 0, 6 * is_capturable]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_replayed_by_default_one_trial_after_another(device, family):
+    job = partial(trained, device.bench, FAMILIES[family], augment={"flip": True})
+    ((eager, _),) = device.together(partial(job, train={"cuda_graph": False}))
+    assert device.together(lambda: [job(), job(), job()]) == [[(eager, 6)] * 3]
+
+
+@pytest.mark.parametrize(
+    ("habit", "reason"),
+    [
+        ("waits", "waits for the GPU"),
+        ("draws", "draws random numbers on the host"),
+        ("has its own generator", "changes its own Python attributes"),
+        ("counts steps", "changes its own Python attributes"),
+        ("counts epochs", "changes its own Python attributes"),
+        ("replaces a buffer", "changes its own Python attributes"),
+    ],
+)
+def test_a_model_that_needs_the_host_runs_eagerly_and_disturbs_no_neighbour(device, habit, reason, capsys):
+    odd = partial(trained, device.bench, {"name": "own.py:Odd", "args": {"habit": habit}})
+    neighbour = partial(trained, device.bench, {"name": "own.py:Odd", "args": {"habit": "none"}}, **NOISY)
+    (weights, _), beside = device.together(odd, neighbour)
+    assert capsys.readouterr().out == f"runs without a CUDA graph, because it {reason}.\n"
+    assert [beside] == device.together(neighbour) and beside[1] == 6
+    assert device.together(partial(odd, train={"cuda_graph": False})) == [(weights, 0)]
+
+
+def test_a_layer_without_a_deterministic_kernel_trains_and_says_so(device, capsys):
+    model = {"name": "own.py:Odd", "args": {"habit": "has no deterministic kernel"}}
+    ((_, replays),) = device.together(partial(trained, device.bench, model))
+    assert (
+        capsys.readouterr().out == "will not repeat or resume bit for bit, because put_ has no deterministic kernel.\n"
+    )
+    assert replays == 6 and not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["resnet18", "efficientnet_b0", "convnext_atto", "vit_tiny_patch16_224"])
+def test_timm_models_are_replayed_and_resume_exactly(name, tmp_path):
+    gpu, random = claim_device("cuda:0", 1), np.random.default_rng(0)
+    split = images.Images(random.integers(256, size=(21, 224, 224, 3), dtype=np.uint8), np.arange(21) % 3, gpu)
+    bench = Bench(Shape(3, (224, 224), 3, [0.5] * 3, [0.3] * 3), split, split, tmp_path, tmp_path)
+    job = partial(trained, bench, {"name": f"timm/{name}", "pretrained": False, "args": {"drop_path_rate": 0.1}})
+    (whole, replays), (stopped, _) = Device(bench, partial(CudaStream, gpu)).together(job, partial(job, stop_at=3))
+    assert (stopped, replays) == (whole, 6)
+
+
+@pytest.mark.gpu
+def test_a_compiled_model_is_replayed_and_resumes_exactly(tmp_path):
+    gpu = claim_device("cuda:0", 1)
+    device = Device(make_bench(tmp_path, gpu), partial(CudaStream, gpu))
+    job = partial(trained, device.bench, FAMILIES["timm"], train={"compile": True}, **NOISY)
+    (whole, replays), (stopped, _) = device.together(job, partial(job, stop_at=3))
+    assert (stopped, replays) == (whole, 6)
+
+
+class Diary(PretendStream):
+    """Notes which of its events a lane waits for."""
+
+    def __init__(self):
+        self.recorded, self.awaited = 0, []
+
+    def record(self):
+        self.recorded += 1
+        return type("Event", (), {"synchronize": partial(self.awaited.append, self.recorded)})
+
+
+def test_lanes_take_turns_in_order_and_wait_only_for_their_turn_before(monkeypatch):
+    monkeypatch.setattr(lanes, "SECONDS_PER_TURN", 1e9)
+    ready, steps, streams = threading.Barrier(3), [], []
+
+    def work():
+        streams.append(stream := lanes.current_stream())
+        ready.wait()
+        with lanes.turn():
+            for _ in range(200):
+                steps.append(stream)
+                assert PretendStream.holder == threading.get_ident()
+                threading.Event().wait(0.0002)
+                lanes.count_step()
+            lanes.drain()
+
+    lanes.run_in_lanes(work, 3, Diary)
+    turns = [(stream, len(list(group))) for stream, group in itertools.groupby(steps)]
+    assert all(length % 2 == 0 for _, length in turns) and len(turns) > 150
+    assert all(stream.awaited == [*range(1, 101), 102] for stream in streams)
+
+
+def test_after_a_device_fault_no_other_lane_takes_another_step():
+    is_guilty, has_begun, steps = iter([True, False]), threading.Event(), []
+
+    def work():
+        if next(is_guilty):
+            has_begun.wait()
+            with lanes.turn():
+                steps.append("fault")
+                raise DeviceFault
+        with lanes.turn():
+            has_begun.set()
+            while "fault" not in steps[:-1]:
+                steps.append("step")
+                lanes.count_step()
+
+    with pytest.raises(DeviceFault):
+        lanes.run_in_lanes(work, 2, PretendStream)
+    threading.Event().wait(0.1)
+    assert steps[-1] == "fault"
+
+
+@pytest.mark.parametrize(
+    ("side", "free_gib", "count"), [(28, 139, 8), (28, 7, 4), (64, 14, 4), (224, 22, 2), (224, 5, 1), (1024, 139, 1)]
+)
+def test_the_number_of_lanes_follows_the_image_size_and_the_free_memory(side, free_gib, count):
+    assert gpu_lanes((side, side), free_gib * 2**30) == count

@@ -54,6 +54,7 @@ def work(folder, data, name, latency, epoch_seconds, epochs):
     from spotsweep.search.job import Job
     from spotsweep.search.worker import Worker
     from spotsweep.training.run import Progress, Run
+    from spotsweep.watchdog import Watchdog
 
     class Sleeping(Run):
         def __init__(self, recipe, bench, *_):
@@ -80,7 +81,7 @@ def work(folder, data, name, latency, epoch_seconds, epochs):
         grace_seconds=0,
     )
     job.scratch.mkdir(parents=True)
-    Worker(job, f"{name}.0", torch.device("cpu"), lambda: len(begun_by[name]) > epochs).work()
+    Worker(job, f"{name}.0", torch.device("cpu"), lambda: len(begun_by[name]) > epochs, Watchdog(1)).work()
     return begun_by[name][0] - began, begun_by[name][-1] - begun_by[name][0]
 
 

@@ -25,9 +25,11 @@ from spotsweep.spec.references import travelling_name
 from spotsweep.spec.shape import Shape
 from spotsweep.store import FolderStore
 from spotsweep.training import images as images_module
+from spotsweep.training import lanes
 from spotsweep.training.device import claim_device, half_precision
 from spotsweep.training.images import Images
 from spotsweep.training.run import Bench, Run
+from spotsweep.training.streams import CudaStream
 from work import BRIGHTNESS, ROTATE_DEG, SHIFT
 
 AUGMENT = {"flip": True, "rotate_deg": ROTATE_DEG, "shift": SHIFT, "brightness": BRIGHTNESS}
@@ -103,7 +105,14 @@ def on_gpu(folder):
     np.save(folder / "images.npy", random.integers(256, size=(12_800, 224, 224, 3), dtype=np.uint8))
     images_module.RESIDENT_SHARE = 0
     pixels, labels = np.load(folder / "images.npy", mmap_mode="r"), random.integers(10, size=12_800)
-    speed = ours({"name": "timm/resnet50", "pretrained": False}, pixels, labels, device, folder)
+    speeds, resnet = [], {"name": "timm/resnet50", "pretrained": False}
+
+    def in_a_lane():
+        with lanes.turn():
+            speeds.append(ours(resnet, pixels, labels, device, folder))
+
+    lanes.run_in_lanes(in_a_lane, 1, lambda: CudaStream(device))
+    (speed,) = speeds
     model = timm.create_model("resnet50", num_classes=10).to(device, memory_format=torch.channels_last)
     batch = torch.randn(128, 224, 224, 3, device=device).permute(0, 3, 1, 2), torch.zeros(128, device=device).long()
     synthetic = plain(model, itertools.repeat(batch), 90, half_precision(device, True), fused=True)

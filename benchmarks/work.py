@@ -8,10 +8,11 @@ ROTATE_DEG, SHIFT, BRIGHTNESS = 10, 0.075, 0.2
 
 @dataclass(frozen=True)
 class Work:
-    model: str  # cnn or mlp on Fashion-MNIST; frozen or resnet on the photos, with flips alone.
+    model: str  # cnn, mlp or init's own sweep on Fashion-MNIST; frozen or resnet on the photos, with flips alone.
     trials: int
     epochs: int
     contenders: str
+    photos: int = 500
 
     @property
     def on_photos(self):
@@ -32,5 +33,7 @@ ROWS = {
     "mlp": Work("mlp", 8, 10, "SFHU"),
     "frozen": Work("frozen", 12, 3, "SU"),
     "resnet": Work("resnet", 2, 2, "SF"),
-    "gpu-cnn": Work("cnn", 32, 1, "SGFU"),
+    "gpu-cnn": Work("cnn", 32, 5, "SF"),
+    "gpu-muon": Work("init", 8, 4, "S"),
+    "gpu-resnet": Work("resnet", 8, 6, "S", photos=4500),
 }

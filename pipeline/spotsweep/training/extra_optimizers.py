@@ -24,8 +24,8 @@ class Muon(Optimizer):
             tallness = max(1, update.shape[0] / update.shape[1]) ** 0.5
             if group["weight_decay"]:
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
-            lr = torch.as_tensor(group["lr"], device=weight.device)
-            weight.addcmul_(update.reshape(weight.shape), lr, value=-tallness)
+            step_size = torch.as_tensor(group["lr"] * tallness, device=weight.device)
+            weight.addcmul_(update.reshape(weight.shape), step_size, value=-1)
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:

@@ -77,9 +77,10 @@ class Attributes(pickle.Pickler):
         super().__init__(self._pickled)
         self._alive: list[object] = []  # So that no other object can take over an identity.
         for owner in owners:
-            for attribute in vars(owner).items():
-                with suppress(Exception):  # Such as a lock or an open file.
-                    self.dump(attribute)
+            for name, value in vars(owner).items():
+                if not (isinstance(value, dict) and not value):  # Each layer has a dozen of these, for hooks.
+                    with suppress(Exception):  # Such as a lock or an open file.
+                        self.dump((name, value))
 
     def persistent_id(self, value: object) -> str | None:
         if not (isinstance(value, Tensor) or callable(value)):

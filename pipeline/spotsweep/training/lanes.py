@@ -91,11 +91,14 @@ def run_in_lanes(work: Callable[[], None], count: int, open_stream: Callable[[],
         else:
             errors.put(None)
 
-    for _ in range(count):
-        threading.Thread(target=run_lane, daemon=True).start()
-    for _ in range(count):
+    threads = [threading.Thread(target=run_lane, daemon=True) for _ in range(count)]
+    for thread in threads:
+        thread.start()
+    for _ in threads:
         if error := errors.get():
             raise error
+    for thread in threads:
+        thread.join()
 
 
 def current_stream() -> Stream | None:

@@ -9,6 +9,7 @@ from prefect import flow
 from spotsweep.errors import SweepError, explain
 from spotsweep.hashing import digest
 from spotsweep.home import home
+from spotsweep.spec.fingerprint import naming_settings
 from spotsweep.store import FolderStore, Store
 from spotsweep_aws.s3 import S3Store
 from spotsweep_flows.accounts import deployed
@@ -46,7 +47,8 @@ def _fire(spec: str, on: On, out: str | None, stack: str) -> None:
             inputs.placed = json.loads(shared.get(PLACEMENTS) or '{"splits": {}}')["splits"]
             splits = inputs.placed | inputs.data.manifest.placements()
             shared.put(PLACEMENTS, json.dumps({"format": 1, "splits": splits}).encode())
-        identity = digest(inputs.spec.identity, len(inputs.spec.plan), inputs.code, inputs.data.summary.hash)
+        settings = naming_settings(inputs.spec.identity)
+        identity = digest(settings, len(inputs.spec.plan), inputs.code, inputs.data.summary.hash)
         sweep = f"{name}-{identity[:10]}"
         result = run_sweep(Request(inputs, folder / sweep, bucket and f"{bucket}/sweeps/{sweep}", promote=True))
     if result["status"] != "finished":

@@ -35,6 +35,11 @@ def read(store: Store, key: str) -> bytes:
     return data
 
 
+def get_many(store: Store, keys: Iterable[str]) -> list[bytes | None]:
+    with ThreadPoolExecutor(32) as threads:
+        return list(threads.map(store.get, keys))
+
+
 def read_many(store: Store, keys: Iterable[str]) -> list[bytes]:
     with ThreadPoolExecutor(32) as threads:
         return list(threads.map(lambda key: read(store, key), keys))

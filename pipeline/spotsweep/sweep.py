@@ -6,7 +6,10 @@ import threading
 import time
 import uuid
 from functools import cached_property
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import ValidationError
 
 from spotsweep import __version__
 from spotsweep.data.dataset import Manifest
@@ -21,15 +24,24 @@ if TYPE_CHECKING:
     from spotsweep.data.prepare import Prepared
 
 RIVAL_SEEDS = 3
+RUNNERS_UP = 5  # The trials that the report compares with the winner.
+
+
+def _read_header(store: Store) -> Header:
+    if (stored := store.get("sweep.json")) is None:
+        raise BadInput(f"{store.url} holds no sweep. Give the folder that `spotsweep run` wrote.")
+    try:
+        return Header.model_validate_json(stored)
+    except ValidationError as invalid:
+        found = next((error["input"] for error in invalid.errors() if error["loc"] == ("format",)), None)
+    if isinstance(found, int):
+        raise BadInput(f"{store.url} has format {found}, from a later spotsweep. Upgrade to open it.")
+    raise BadInput(f"{store.url}/sweep.json is damaged, or spotsweep did not write it.")
 
 
 class Sweep:
     def __init__(self, store: Store) -> None:
-        if (header := store.get("sweep.json")) is None:
-            raise BadInput(f"{store.url} holds no sweep. Give the folder that `spotsweep run` wrote.")
-        if (found := json.loads(header)["format"]) != 1:
-            raise BadInput(f"{store.url} has format {found}, from a later spotsweep. Upgrade to open it.")
-        self.store, self.header = store, Header.model_validate_json(header)
+        self.store, self.header = store, _read_header(store)
         self.spec = Spec(self.header.spec)
         self._lock = threading.Lock()
         summary = json.loads(store.get("summary.json") or "{}")
@@ -99,6 +111,14 @@ class Sweep:
         """The scored trials in these states, best first."""
         scored = [trial for trial in trials.values() if trial.state in states and trial.score is not None]
         return sorted(scored, key=lambda t: (-self.header.objective.sign * (t.score or 0), t.val_loss, t.number))
+
+    def prune_logits(self, trials: dict[int, Trial]) -> None:
+        """Keep the validation logits of only those trials that can still be the winner or a runner-up."""
+        leaders = self.ranked(trials, "complete")[: 1 + RUNNERS_UP]
+        for key in self.store.list("logits"):
+            trial = trials.get(int(PurePath(key).stem))
+            if trial and trial.state != "running" and trial not in leaders:
+                self.store.delete(key)
 
     def unfinished(self, trials: dict[int, Trial]) -> list[int]:
         return [n for n in range(len(self.spec.plan)) if n not in trials or trials[n].state == "running"]

@@ -3,13 +3,15 @@
 import json
 import time
 import uuid
+from itertools import takewhile
 from typing import Any
 
 from optuna.storages.journal import BaseJournalBackend
 
-from spotsweep.store import Store, read_many
+from spotsweep.store import Store, get_many
 
 SNAPSHOT_EVERY = 100
+FIRST_PROBES = 4
 FRESH_SECONDS = 1.0  # Optuna reads several times for each question that it is asked.
 
 
@@ -22,11 +24,16 @@ class Journal(BaseJournalBackend):
         self.catch_up()
 
     def catch_up(self) -> None:
-        if newer := self._store.list("journal", after=_key(self._appends)):
-            last = int(max(newer).removeprefix("journal/"))  # A listing can miss a key that is created during it.
-            for data in read_many(self._store, map(_key, range(self._appends + 1, last + 1))):
-                self._logs += json.loads(data)["logs"]
-            self._appends = last
+        """Ask for the next keys by name, since listing the folder would take longer with each append."""
+        count = FIRST_PROBES
+        while True:
+            keys = [_key(self._appends + ahead) for ahead in range(1, count + 1)]
+            found = [json.loads(data) for data in takewhile(bool, get_many(self._store, keys)) if data]
+            self._logs += [log for append in found for log in append["logs"]]
+            self._appends += len(found)
+            if len(found) < count:
+                break
+            count *= 4
         self._read_at = time.monotonic()
 
     def read_logs(self, log_number_from: int) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Choosing a trial's point, from the trials so far."""
 
+import heapq
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -17,6 +18,7 @@ from spotsweep.spec.validate import validate
 RANDOM_TRIALS = 5  # Before a model of the scores takes over.
 MODELLED_DRAWS = 3
 DRAWS = 50
+BEST_MODELLED, LATEST_MODELLED = 25, 175  # With more, each trial of a long sweep would take longer to propose.
 
 
 def sample(spec: Spec, number: int, history: list[FrozenTrial]) -> FrozenTrial:
@@ -53,12 +55,24 @@ def _candidates(spec: Spec, number: int, history: list[FrozenTrial]) -> Iterator
 def _sampler(strategy: str, seed: int, history: list[FrozenTrial]) -> tuple[BaseSampler, list[FrozenTrial]]:
     """With the trials that it learns from."""
     if strategy == "tpe":
-        return TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS, multivariate=True, group=True), history
+        return TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS, multivariate=True, group=True), _best_and_latest(
+            history
+        )
     if strategy == "gp":
         # It models only the keys that every point has. TPE takes those inside a choice of blocks.
         others = TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS, multivariate=False)
-        return GPSampler(seed=seed, n_startup_trials=RANDOM_TRIALS, independent_sampler=others), _all_scored(history)
+        return GPSampler(seed=seed, n_startup_trials=RANDOM_TRIALS, independent_sampler=others), _all_scored(
+            _best_and_latest(history)
+        )
     return RandomSampler(seed), []
+
+
+def _best_and_latest(history: list[FrozenTrial]) -> list[FrozenTrial]:
+    earlier, latest = history[:-LATEST_MODELLED], history[-LATEST_MODELLED:]
+    if len(earlier) > BEST_MODELLED:
+        complete = (trial for trial in earlier if trial.state == TrialState.COMPLETE)
+        earlier = heapq.nlargest(BEST_MODELLED, complete, key=lambda trial: trial.values[0])
+    return earlier + latest
 
 
 def _all_scored(history: list[FrozenTrial]) -> list[FrozenTrial]:

@@ -77,7 +77,9 @@ class TaskQueue:
     def _survey_and_claim(self) -> Task | None:
         began = time.thread_time()
         self._pending = self._pending_now()
-        self._strategy.tell(self._sweep.trials(), self._sweep.header.objective.sign)
+        trials = self._sweep.trials()
+        self._strategy.tell(trials, self._sweep.header.objective.sign)
+        self._sweep.prune_logits(trials)
         standings = self._claims.survey(self._pending)
         self._free = deque(Task(name, self._pending[name], each) for name, each in standings.items() if not each.holder)
         holders = {machine_of(each.holder or self._owner) for each in standings.values()}

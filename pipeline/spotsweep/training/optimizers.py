@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import optim
+from torch import nn, optim
 
 from spotsweep.errors import BadInput
 from spotsweep.spec import recipe
@@ -17,22 +17,29 @@ NEW_CLASSIFIER_BOOST = 10  # It starts from nothing, while a pretrained backbone
 MUON_OTHERS_SHARE = 0.2  # The rate of the AdamW that trains what is not a matrix.
 
 
-def build_optimizers(network: Network, files: Path, fused: bool) -> list[optim.Optimizer]:
+def build_optimizers(network: Network, files: Path, fused: bool, boost: bool = True) -> list[optim.Optimizer]:
+    """With `boost`, a pretrained model's new classifier gets a higher learning rate than its backbone."""
     settings, lr = network.recipe.optimizer, network.recipe.lr
     name, parameters = settings.name, [p for p in network.parameters() if p.requires_grad]
+    boosted = set(network.classifier().parameters()) if boost and network.recipe.model.is_pretrained else set()
+
+    def by_rate(members: list[nn.Parameter], lr: float) -> list[tuple[list[nn.Parameter], float]]:
+        parts = [
+            ([p for p in members if p not in boosted], lr),
+            ([p for p in members if p in boosted], lr * NEW_CLASSIFIER_BOOST),
+        ]
+        return [(part, rate) for part, rate in parts if part]
+
     if name not in recipe.LEARNING_RATES:
-        return [user_function(name, files)(parameters, lr, **settings.args)]
+        return [user_function(name, files)(part, rate, **settings.args) for part, rate in by_rate(parameters, lr)]
     decay = settings.weight_decay if settings.weight_decay is not None else 0.01 * (name == "adamw")
     weights = set(network.weights().values())
-    boosted = set(network.classifier().parameters()) if network.recipe.model.is_pretrained else set()
 
     def groups(are_weights: bool, lr: float) -> list[dict[str, Any]]:
         members = [p for p in parameters if (p in weights) == are_weights]
-        rates = [
-            (lr, [p for p in members if p not in boosted]),
-            (lr * NEW_CLASSIFIER_BOOST, [p for p in members if p in boosted]),
+        return [
+            {"params": part, "lr": rate, "weight_decay": decay * are_weights} for part, rate in by_rate(members, lr)
         ]
-        return [{"params": part, "lr": rate, "weight_decay": decay * are_weights} for rate, part in rates if part]
 
     if name == "muon":
         others = groups(False, lr * MUON_OTHERS_SHARE)

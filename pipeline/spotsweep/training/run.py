@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -80,20 +80,21 @@ class Run:
         self._step_sizes = [len(self._rows)] if size == "full" else self._plan.batch_sizes
         self._steps = len(self._step_sizes)
         self._stepper = Stepper(self.network, self._plan, bench.files, log)
-        self._graphed = self._graphed_step(log)
+        self._log = log
 
         self.progress = Progress()
         self.kept: dict[str, Tensor] = {}  # The best epoch's weights.
         self.kept_logits = torch.empty(0)  # And its validation logits.
 
-    def _graphed_step(self, log: Callable[[str], None]) -> GraphedStep | None:
+    @cached_property
+    def _graphed(self) -> GraphedStep | None:
         """The step on a batch of the usual size as a CUDA graph, where the recipe and the device allow one."""
         train, update, size = self._recipe.train, self._stepper.update, self._plan.batch_size
         stream = lanes.current_stream()
         if not (stream and train.cuda_graph and update.is_capturable and train.batch_size != "full"):
             return None
         step = partial(self._stepper.step, [size], size)
-        return GraphedStep(step, stream, [*self.network.modules(), *update.optimizers], log)
+        return GraphedStep(step, stream, [*self.network.modules(), *update.optimizers], self._log)
 
     @property
     def position(self) -> int:

@@ -1,6 +1,7 @@
 """Turning gradients into new weights: the optimizers, their learning rates, and float16's loss scaling."""
 
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,17 @@ class WeightUpdate:
     """It never waits for the device. Where `is_capturable`, it reads nothing from the host either."""
 
     def __init__(self, network: Network, device: torch.device, files: Path, scales_loss: bool) -> None:
-        self.optimizers = build_optimizers(network, files, fused=device.type in ("cpu", "cuda"))
+        self._device = device
+        self._build_optimizers = partial(build_optimizers, network, files, fused=device.type in ("cpu", "cuda"))
         self.scaler = torch.amp.GradScaler("cuda" if device.type == "cuda" else "cpu", enabled=scales_loss)
-        self.is_capturable = all(_takes_a_tensor_rate(group, device) for group in self._groups())
+        self._use(self._build_optimizers())
+
+    def _use(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        self.optimizers = optimizers
+        self.is_capturable = all(_takes_a_tensor_rate(group, self._device) for group in self._groups())
         self._peaks = [float(group["lr"]) for group in self._groups()]
         # Eager steps take the same tensors as a graph does. Only then are the two bit for bit the same.
-        self._peak_rates = torch.tensor(self._peaks, dtype=rate_type(device), device=device)
+        self._peak_rates = torch.tensor(self._peaks, dtype=rate_type(self._device), device=self._device)
         self._rates = torch.zeros_like(self._peak_rates)
         self._share_rates()
 
@@ -53,6 +59,8 @@ class WeightUpdate:
         return {"optimizers": [each.state_dict() for each in self.optimizers], "scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if len(state["optimizers"]) < len(self.optimizers):  # Version 0.2 gave a user's optimizer one rate for all.
+            self._use(self._build_optimizers(boost=False))
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
             for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
                 saved_group.update({key: group[key] for key in KERNEL_CHOICES if key in group})

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from spotsweep.data.listing import is_junk, stamp
-from spotsweep.data.shelf import stock
+from spotsweep.data.shelf import cache_folder, stock
 from spotsweep.errors import BadInput
 from spotsweep.hashing import digest
 from spotsweep.home import home
@@ -27,7 +27,7 @@ Member = tuple[str, int, Callable[[], IO[bytes] | None]]
 
 def unpack(archive: Path) -> Path:
     """The folder of the archive's regular files. Links and devices are never created."""
-    versions = home("cache", "archives", digest(str(archive)))
+    versions = cache_folder(home("cache", "archives") / digest(str(archive)))
     try:
         return stock(versions / digest(stamp(archive)), partial(_extract, archive), room=1)
     except DAMAGE as error:

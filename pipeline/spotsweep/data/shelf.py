@@ -1,4 +1,7 @@
-"""Folders of the cache that are made once, and that make way for newer ones when no process uses them."""
+"""Entries of the cache, which make way for newer ones when no process uses them.
+
+Each folder under `cache` is a shelf. An entry is a file or a folder on one, and its time is that of its last use.
+"""
 
 import os
 import shutil
@@ -6,7 +9,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from spotsweep.atomic import replacing
 from spotsweep.locks import holding
+
+SOURCES_KEPT = 4
 
 _loans: dict[Path, ExitStack] = {}  # By shelf.
 
@@ -35,10 +41,46 @@ def stock(folder: Path, fill: Callable[[Path], None], *, room: int) -> Path:
     return folder
 
 
+def cache_folder(folder: Path) -> Path:
+    """Borrow the folder in which a source's files are kept up to date. It is empty at first."""
+    with holding(folder.with_name("lock")):
+        borrow(folder)
+        folder.mkdir(exist_ok=True)
+        _evict(folder.parent, keep=SOURCES_KEPT)
+    return folder
+
+
+def read_cached(file: Path) -> bytes | None:
+    try:
+        os.utime(file)
+        return file.read_bytes()
+    except FileNotFoundError:
+        return None
+
+
+def write_cached(file: Path, contents: bytes, *, room: int) -> None:
+    with holding(file.with_name("lock")):
+        with replacing(file) as staged:
+            staged.write_bytes(contents)
+        _evict(file.parent, keep=room)
+
+
 def _evict(shelf: Path, keep: int) -> None:
+    """Remove all but the latest entries, and what a kill has left. The caller holds the shelf's lock."""
     for left_by_a_kill in ("staging", "trash"):
         shutil.rmtree(shelf / left_by_a_kill, ignore_errors=True)
-    latest_first = sorted(filter(Path.is_dir, shelf.iterdir()), key=os.path.getmtime, reverse=True)
-    for old in latest_first[keep:]:
-        with suppress(BlockingIOError), holding(old.with_suffix(".lock"), wait=False):
-            shutil.rmtree(old.rename(shelf / "trash"))  # So that a kill cannot leave half of it under its name.
+    paths = set(shelf.iterdir()) - {shelf / "lock"}
+    locks = {path for path in paths if path.suffix == ".lock"}
+    latest_first = sorted(paths - locks, key=os.path.getmtime, reverse=True)
+    unused_locks = locks - {entry.with_suffix(".lock") for entry in latest_first[:keep]}
+    for path in (*latest_first[keep:], *unused_locks):
+        _remove_unless_in_use(path)
+
+
+def _remove_unless_in_use(path: Path) -> None:
+    with suppress(BlockingIOError), holding(lock := path.with_suffix(".lock"), wait=False):
+        if path.is_dir():
+            shutil.rmtree(path.rename(path.with_name("trash")))  # So that a kill cannot leave half under its name.
+        elif path != lock:
+            path.unlink()
+        lock.unlink()

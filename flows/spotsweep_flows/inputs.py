@@ -14,6 +14,8 @@ from spotsweep.search.preflight import pretrained_weights, try_models, user_code
 from spotsweep.spec.load import blaming, load
 from spotsweep.spec.locate import locate
 from spotsweep.spec.spec import Spec
+from spotsweep.store import FolderStore
+from spotsweep.sweep import Sweep
 from spotsweep_flows.console import counting
 from spotsweep_flows.places import fetch
 from spotsweep_flows.targets import On
@@ -21,6 +23,8 @@ from spotsweep_flows.targets import On
 if TYPE_CHECKING:
     from spotsweep.data.listing import Listing
     from spotsweep.data.prepare import Prepared
+
+SPLIT_SETTINGS = {"val_fraction", "test_fraction", "split_seed", "group_by"}
 
 
 class Inputs:
@@ -33,6 +37,7 @@ class Inputs:
             self.spec = Spec(written.tree | {"data": written.tree["data"] | {"source": source}})
             self.config, self.code = self.spec.config, user_code(self.spec, path.parent)
         self.written_storage = written.config.search.storage
+        self._stored = self._winners_manifest()
 
     @property
     def storage_url(self) -> str | None:
@@ -57,8 +62,17 @@ class Inputs:
         return value
 
     def keep_splits(self, manifest: Manifest) -> None:
-        """Leave each image in the split that a stored sweep gave it. Call this before `data` is first used."""
-        self.placed = self.placed | manifest.placements()
+        """Give each image the split and the row that it has in a stored sweep. Call this before using `data`."""
+        self._stored = manifest
+
+    def _winners_manifest(self) -> Manifest | None:
+        """A best.yaml gets the rows of the sweep that it lies in, unless it now asks for other splits."""
+        store = FolderStore(self.path.parent)
+        if self.path.name != "best.yaml" or not (store.get("sweep.json") and store.get("manifest.json")):
+            return None
+        sweep = Sweep(store)
+        was, now = (config.data.model_dump(include=SPLIT_SETTINGS) for config in (sweep.spec.config, self.config))
+        return sweep.manifest if was == now else None
 
     @cached_property
     def listing(self) -> "Listing":
@@ -73,7 +87,14 @@ class Inputs:
 
         listing, pretrained = self.listing, any(recipe.model.timm_name for recipe in self.spec.corners)
         with blaming(self.path), counting("Decoding") as progress:
-            prepared = prepare(listing, self.config.data, pretrained=pretrained, progress=progress, placed=self.placed)
+            prepared = prepare(
+                listing,
+                self.config.data,
+                pretrained=pretrained,
+                progress=progress,
+                placed=self.placed,
+                stored=self._stored,
+            )
             Objective.of(self.config, prepared.summary)
         return prepared
 

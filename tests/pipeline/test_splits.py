@@ -1,17 +1,21 @@
 import os
 import shutil
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from spotsweep.data import cache
+from spotsweep.data import cache, prepare
 from spotsweep.data.sources import read_source
 from spotsweep.data.starter import starter
 from spotsweep.spec.config import Data
 from spotsweep.spec.load import load
-from support import picture, prepared, write_photos
+from spotsweep.store import FolderStore
+from spotsweep.sweep import Sweep
+from spotsweep_flows.inputs import Inputs
+from support import picture, prepared, write_photos, write_spec
 
 
 def splits(data):
@@ -71,8 +75,8 @@ def test_unchanged_data_with_copies_is_the_same_data_again(tmp_path):
 
 
 def test_only_changed_files_are_decoded_again(tmp_path, monkeypatch):
-    before, decoded, decode = prepared(write_photos(tmp_path)), [], cache.decode
-    monkeypatch.setattr(cache, "decode", lambda *arguments: decoded.append(1) or decode(*arguments))
+    before, decoded, decode = prepared(write_photos(tmp_path)), [], cache.load
+    monkeypatch.setattr(cache, "load", lambda *arguments: decoded.append(1) or decode(*arguments))
     picture(0, 99).save(tmp_path / "ant" / "0-3.png")
     assert (prepared(tmp_path).summary.hash != before.summary.hash, len(decoded)) == (True, 1)
 
@@ -120,3 +124,117 @@ def test_the_starter_file_suits_the_data_and_the_machine(tmp_path, side, gpu, mo
     config = load(tmp_path / "sweep.yaml").config
     assert (config.data.source, config.name) == (source, "007")
     assert config.model.name.startswith(model)
+
+
+SIZES = [(4, "stretch"), (12, "pad"), ((16, 8), "crop"), (64, "stretch")]
+
+
+def almost_flat(index):
+    """These differ at full size, and not at 4x4."""
+    image = Image.new("L", (64, 64), 100)
+    image.putpixel((index, index), 101)
+    return image
+
+
+@pytest.mark.parametrize("suffix", [".png", ".jpg"])
+def test_the_same_files_give_the_same_splits_at_any_size_and_fit(tmp_path, suffix):
+    write_photos(tmp_path, count=30, size=(64, 48), suffix=suffix)
+    for index in range(6):
+        almost_flat(index).save(tmp_path / ("ant", "bee")[index % 2] / f"flat{index}.png")
+    first, *others = (prepared(tmp_path, image_size=size, fit=fit) for size, fit in SIZES)
+    assert (len(splits(first)), first.summary.skipped) == (66, [])
+    assert all(splits(other) == splits(first) for other in others)
+
+
+@pytest.mark.parametrize(("size", "fit"), SIZES)
+def test_copies_are_found_at_any_size_however_they_were_saved(tmp_path, size, fit):
+    write_photos(tmp_path / "train", size=(40, 40), suffix=".jpg")
+    train, test = tmp_path / "train" / "ant", write_photos(tmp_path / "test", count=1, start=50) / "ant"
+    for seed, shape in enumerate([(64, 48), (72, 48)], 90):
+        picture(0, seed, shape).save(test / f"{seed}.jpg")
+    Image.open(test / "90.jpg").save(train / "decoded.png")
+    picture(0, 91, (72, 48)).save(train / "progressive.jpg", progressive=True, comment="edited")
+    almost_flat(0).save(test / "grey.png")
+    almost_flat(0).convert("RGB").save(train / "colour.bmp")
+    dropped = [name for name, _ in prepared(tmp_path, image_size=size, fit=fit).summary.skipped]
+    assert dropped == ["train/ant/colour.bmp", "train/ant/decoded.png", "train/ant/progressive.jpg"]
+
+
+def test_a_jpeg_that_is_no_copy_is_never_decoded_at_full_size(tmp_path, monkeypatch):
+    sizes, load = set(), cache.load
+    monkeypatch.setattr(cache, "load", lambda *arguments: sizes.add((image := load(*arguments)).size) or image)
+    prepared(write_photos(tmp_path, size=(128, 128), suffix=".jpg"), image_size=16)
+    assert sizes == {(16, 16)}
+
+
+def test_placements_bring_back_nothing_that_a_named_split_pushed_out(tmp_path):
+    train, test = write_photos(tmp_path / "train"), write_photos(tmp_path / "test", count=2, start=50)
+    shutil.copy(test / "ant" / "0-50.png", train / "ant" / "0-60.png")
+    picture(0, 99).save(train / "ant" / "0-51.png")
+    first = prepared(tmp_path, group_by=r"\d-\d+")
+    assert len(first.summary.skipped) == 2
+    assert prepared(tmp_path, first.manifest.placements(), group_by=r"\d-\d+").summary == first.summary
+
+
+def reopened(spec, manifest):
+    inputs = Inputs(spec, [], "local")
+    inputs.keep_splits(manifest)
+    return inputs.data
+
+
+@pytest.fixture
+def split_by_resized_pixels(tmp_path, monkeypatch):
+    """A sweep file, and its data as version 0.2.0 prepared it."""
+
+    def by_resized_pixels(images, _):
+        for image in images:
+            image.key = image.look
+
+    photos = write_photos(tmp_path / "photos", count=20, size=(64, 64), suffix=".jpg")
+    Image.open(photos / "ant" / "0-1.jpg").save(photos / "ant" / "twin.png")
+    for index in range(3):
+        almost_flat(index).save(photos / "ant" / f"flat{index}.png")
+        almost_flat(index).point(lambda value: value + 50).save(photos / ("ant", "bee")[index % 2] / f"pale{index}.png")
+    with monkeypatch.context() as patch:
+        patch.setattr(prepare, "find_copies", by_resized_pixels)
+        patch.setattr(prepare, "FORMAT", 1)
+        return write_spec(tmp_path, data={"source": str(photos), "image_size": 4}), prepared(photos, image_size=4)
+
+
+def test_a_stored_sweep_keeps_its_rows_and_is_prepared_once(split_by_resized_pixels, monkeypatch):
+    spec, stored = split_by_resized_pixels
+    fresh = Inputs(spec, [], "local").data
+    assert (len(stored.manifest.names), len(fresh.manifest.names)) == (42, 46)
+    again = reopened(spec, stored.manifest)
+    assert (again.summary.hash, again.manifest) == (stored.summary.hash, stored.manifest)
+    monkeypatch.setattr(cache.Cache, "open", None)
+    assert (reopened(spec, stored.manifest), reopened(spec, fresh.manifest)) == (again, fresh)
+    assert Inputs(spec, [], "local").data == fresh
+
+
+@pytest.mark.parametrize("change", ["added", "removed", "relabelled"])
+def test_a_change_to_a_stored_sweeps_data_shows_and_moves_no_other_image(split_by_resized_pixels, tmp_path, change):
+    (spec, stored), file = split_by_resized_pixels, tmp_path / "photos" / "ant" / "0-5.jpg"
+    if change == "added":
+        picture(0, 99).save(file.with_name("new.png"))
+    else:
+        file.rename(tmp_path / ("photos/bee/moved.jpg" if change == "relabelled" else "gone.jpg"))
+    now = reopened(spec, stored.manifest)
+    assert now.summary.hash != stored.summary.hash
+    assert all(splits(stored).get(name, split) == split for name, split in splits(now).items())
+
+
+def test_an_image_that_moves_between_named_splits_is_a_change(tmp_path):
+    train, test = write_photos(tmp_path / "train"), write_photos(tmp_path / "test", count=2, start=50)
+    stored, spec = prepared(tmp_path), write_spec(tmp_path, data={"source": "."})
+    assert reopened(spec, stored.manifest).summary.hash == stored.summary.hash
+    (test / "ant" / "0-50.png").rename(train / "ant" / "0-50.png")
+    assert reopened(spec, stored.manifest).summary.counts["test"] == [1, 2]
+
+
+def test_best_yaml_has_the_rows_of_its_sweep_unless_it_asks_for_others(split_by_resized_pixels, tmp_path):
+    spec, stored = split_by_resized_pixels
+    Sweep.begin(FolderStore(tmp_path / "out"), load(spec), stored, {})
+    best = Path(shutil.copy(spec, tmp_path / "out" / "best.yaml"))
+    assert Inputs(best, [], "local").data.summary.hash == stored.summary.hash
+    assert len(Inputs(best, ["data.split_seed=1"], "local").data.manifest.names) == 46

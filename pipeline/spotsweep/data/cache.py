@@ -11,17 +11,21 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from PIL.JpegImagePlugin import JpegImageFile
 
-from spotsweep.data.decode import Unreadable, decode
+from spotsweep.data.decode import Unreadable, decode, load, open_image, resize, to_pixels
 from spotsweep.data.listing import Item
+from spotsweep.data.shelf import cache_folder
 from spotsweep.errors import SweepError
 from spotsweep.hashing import digest
 from spotsweep.home import home
 from spotsweep.locks import holding
 
-FORMAT = 1  # Raise it when `decode` changes its output.
+FORMAT = 2  # Raise it when `decode` changes its output, or the table its columns.
 CHUNK_BYTES = 16 * 2**20
-TABLE = "CREATE TABLE IF NOT EXISTS images (stamp PRIMARY KEY, identity, look, channels, data)"
+FIELDS = "identity, look, channels, area, is_jpeg, pixel_hash"
+TABLE = f"CREATE TABLE IF NOT EXISTS images (stamp PRIMARY KEY, {FIELDS}, data)"
+INSERT = "INSERT OR IGNORE INTO images VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 
 Progress = Callable[[int, int], None]
 
@@ -31,8 +35,12 @@ class Decoded:
     item: Item
     row: int
     identity: str  # Of the file, so it survives a change of image size.
-    look: str  # Of the pixels, so it finds copies that were saved differently.
+    look: str  # Of the resized pixels. It orders the rows, and names the arrays.
     channels: int
+    area: int  # At full size, in pixels.
+    is_jpeg: bool
+    pixel_hash: str | None  # Of the pixels at full size. A JPEG has none until `Cache.hash_pixels` decodes all of it.
+    key: str = ""  # The same for all copies of an image, at any size and fit. `find_copies` sets it.
 
 
 class Cache:
@@ -44,7 +52,7 @@ class Cache:
     @classmethod
     @contextmanager
     def open(cls, source: str, size: tuple[int, int], fit: str) -> Iterator[Self]:
-        path = home("cache", "decoded") / f"{digest(FORMAT, source, size, fit)}.db"
+        path = cache_folder(home("cache", "decoded") / digest(FORMAT, source, size, fit)) / "images.db"
         try:
             with holding(path.with_suffix(".lock")), closing(sqlite3.connect(path)) as database:
                 database.execute("PRAGMA locking_mode = EXCLUSIVE")  # Spares locking the file for each image.
@@ -73,7 +81,7 @@ class Cache:
                         if isinstance(result, str):
                             unreadable.append((items[index].name, result))
                         else:
-                            self._database.execute("INSERT OR IGNORE INTO images VALUES (?, ?, ?, ?, ?)", result)
+                            self._database.execute(INSERT, result)
                             found[index] = self._find(items[index])
                 progress(start + len(indices), len(missing))
         return [decoded for decoded in found if decoded], unreadable
@@ -82,20 +90,47 @@ class Cache:
         (data,) = self._database.execute("SELECT data FROM images WHERE rowid = ?", (image.row,)).fetchone()
         return np.frombuffer(data, np.uint8).reshape(*self.size, image.channels)
 
+    def hash_pixels(self, images: list[Decoded]) -> None:
+        """Give each image its `pixel_hash`."""
+        missing = [image for image in images if image.pixel_hash is None]
+        with ThreadPoolExecutor(os.cpu_count()) as threads, self._database:
+            for image, found in zip(missing, threads.map(_hash_at_full_size, missing), strict=True):
+                image.pixel_hash = found
+                self._database.execute("UPDATE images SET pixel_hash = ? WHERE rowid = ?", (found, image.row))
+
     def _find(self, item: Item) -> Decoded | None:
-        query = "SELECT rowid, identity, look, channels FROM images WHERE stamp = ?"
+        query = f"SELECT rowid, {FIELDS} FROM images WHERE stamp = ?"
         row = self._database.execute(query, (item.stamp,)).fetchone()
         return Decoded(item, *row) if row else None
 
-    def _decode(self, item: Item) -> tuple[str, str, str, int, bytes] | str:
+    def _decode(self, item: Item) -> tuple[object, ...] | str:
+        """The item's row of the table, or why it has none."""
         try:
             source = item.load()
-            pixels = decode(source, self.size, self._fit)
+            pixels, area, pixel_hash = _decode_and_hash(source, self.size, self._fit)
         except (Unreadable, OSError) as error:
             return getattr(error, "strerror", None) or str(error)
-        original, data = source if isinstance(source, bytes) else source.tobytes(), pixels.tobytes()
-        return item.stamp, _hash(original), _hash(data), pixels.shape[2], data
+        identity, data = _hash(source), pixels.tobytes()
+        return item.stamp, identity, _hash(data), pixels.shape[2], area, pixel_hash is None, pixel_hash, data
 
 
-def _hash(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:24]
+def _decode_and_hash(source: bytes | np.ndarray, size: tuple[int, int], fit: str) -> tuple[np.ndarray, int, str | None]:
+    """The resized pixels; and at full size their number and, unless the source is a JPEG, their hash."""
+    if isinstance(source, np.ndarray) and source.ndim == 2:
+        return decode(source, size, fit), source.size, _hash(source)
+    opened = open_image(source)
+    area = opened.width * opened.height
+    image = load(opened, size)
+    pixel_hash = None if isinstance(opened, JpegImageFile) else _hash(to_pixels(image))
+    return to_pixels(resize(image, size, fit)), area, pixel_hash
+
+
+def _hash_at_full_size(image: Decoded) -> str | None:
+    try:
+        return _hash(to_pixels(load(open_image(image.item.load()))))
+    except (Unreadable, OSError):  # It has changed since it was decoded, which the next run will see.
+        return None
+
+
+def _hash(data: bytes | np.ndarray) -> str:
+    return hashlib.sha256(data if isinstance(data, bytes) else np.ascontiguousarray(data).data).hexdigest()[:24]

@@ -62,6 +62,10 @@ class Manifest(BaseModel):
         groups = {f"group {group}": split for group, split in zip(self.groups, self.splits, strict=True) if group}
         return dict(zip(self.identities, self.splits, strict=True)) | groups
 
+    def rows(self) -> list[tuple[str, str, str | None, str]]:
+        """The identity, label, group and split of each row: all but its name, which may change."""
+        return list(zip(self.identities, self.labels, self.groups, self.splits, strict=True))
+
     def describe_change(self, later: "Manifest") -> str:
         was, now = self._names(), later._names()
         changes = {

@@ -24,18 +24,29 @@ def decode(source: bytes | np.ndarray, size: tuple[int, int], fit: str) -> np.nd
     """Upright, opaque uint8 pixels of shape (height, width, channels). A grey image has one channel."""
     if isinstance(source, np.ndarray) and source.shape == size:
         return source[:, :, None]
-    image = open_image(source)
+    return to_pixels(resize(load(open_image(source), size), size, fit))
+
+
+def load(image: Image.Image, size: tuple[int, int] | None = None) -> Image.Image:
+    """The image upright, opaque and in 8 bits. Given the size that is wanted, a JPEG may come out smaller."""
     try:
-        image.draft(None, (max(size), max(size)))  # A JPEG can then skip most of its decoding.
+        if size:
+            image.draft(None, (max(size), max(size)))  # A JPEG can then skip most of its decoding.
         ImageOps.exif_transpose(image, in_place=True)
-        pixels = np.asarray(_fit(_opaque(_eight_bits(image)), size, fit))
+        return _opaque(_eight_bits(image))
     except Unreadable:
         raise
     except Exception as error:  # Pillow's decoders raise many types.
         raise Unreadable(f"damaged image ({error})") from error
+
+
+def to_pixels(image: Image.Image) -> np.ndarray:
+    pixels = np.asarray(image)
     if pixels.ndim == 2:
         return pixels[:, :, None]
-    return pixels[:, :, :1] if (pixels == pixels[:, :, :1]).all() else pixels
+    row = pixels[len(pixels) // 2]  # It shows most colour images for what they are, at a fraction of the cost.
+    is_grey = (row == row[:, :1]).all() and (pixels == pixels[:, :, :1]).all()
+    return pixels[:, :, :1] if is_grey else pixels
 
 
 def decode_as(source: bytes | np.ndarray, size: tuple[int, int], fit: str, channels: int) -> np.ndarray:
@@ -83,7 +94,7 @@ def _opaque(image: Image.Image) -> Image.Image:
     return image if image.mode in ("L", "RGB") else image.convert("RGB")
 
 
-def _fit(image: Image.Image, size: tuple[int, int], fit: str) -> Image.Image:
+def resize(image: Image.Image, size: tuple[int, int], fit: str) -> Image.Image:
     target, method = (size[1], size[0]), Image.Resampling.BICUBIC
     if fit == "crop":
         return ImageOps.fit(image, target, method)

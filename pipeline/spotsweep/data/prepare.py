@@ -10,19 +10,21 @@ from pydantic import BaseModel
 
 from spotsweep.data.cache import FORMAT, Cache, Decoded, Progress
 from spotsweep.data.census import count_classes, notes_on, refuse_too_many
+from spotsweep.data.copies import find_copies
 from spotsweep.data.dataset import Dataset, Manifest, Summary
 from spotsweep.data.decode import Unreadable, open_image, with_channels
 from spotsweep.data.listing import Item, Listing
-from spotsweep.data.shelf import borrow, stock
+from spotsweep.data.shelf import borrow, read_cached, stock, write_cached
 from spotsweep.data.splits import make_splits
+from spotsweep.data.stored import restore_splits
 from spotsweep.hashing import digest
 from spotsweep.home import home
 from spotsweep.spec.config import Data
-from spotsweep.store import FolderStore
 
 SCRATCH_SIDE = 64
 PRETRAINED_SIDE = 224
 ARRAYS_KEPT = 4  # Making them again needs no decoding.
+MANIFESTS_KEPT = 2 * ARRAYS_KEPT
 
 
 class Prepared(BaseModel):
@@ -35,15 +37,27 @@ class Prepared(BaseModel):
         return Dataset(self.summary, home("cache", "data") / self.summary.hash)
 
 
-def prepare(listing: Listing, data: Data, *, pretrained: bool, progress: Progress, placed: dict[str, str]) -> Prepared:
-    """`placed` holds the placements of sweeps on earlier states of the same data, which are kept."""
+def prepare(
+    listing: Listing,
+    data: Data,
+    *,
+    pretrained: bool,
+    progress: Progress,
+    placed: dict[str, str],
+    stored: Manifest | None = None,
+) -> Prepared:
+    """Keeps what is `placed` by sweeps on earlier states of the same data, and the rows of a `stored` sweep."""
     items = [(item.stamp, item.name, item.label, item.split, item.group) for item in listing.items]
-    settings = data.model_dump(exclude={"balance", "positive"})
     basis = digest(FORMAT, items, listing.unreadable, listing.notes, placed)
-    index, key = FolderStore(home("cache", "prepared")), digest(settings, pretrained)
-    last = Prepared.model_validate_json(known) if (known := index.get(key)) else None
-    if last and last.basis == basis and borrow(last.dataset.folder):
-        return last
+    settings = digest(data.model_dump(exclude={"balance", "positive"}), pretrained)
+    # A stored sweep usually has the rows that a new one would get. If not, it has an entry of its own.
+    names = [settings, digest(settings, stored.rows())] if stored else [settings]
+    entries = [home("cache", "prepared") / name for name in names]
+    for known in filter(None, map(read_cached, entries)):
+        last = Prepared.model_validate_json(known)
+        has_the_rows = stored is None or last.manifest.rows() == stored.rows()
+        if last.basis == basis and has_the_rows and borrow(last.dataset.folder):
+            return last
 
     original = typical_size(listing.items)
     size = _image_size(data.image_size, original, pretrained)
@@ -51,7 +65,8 @@ def prepare(listing: Listing, data: Data, *, pretrained: bool, progress: Progres
         images, undecoded = cache.decode(listing.items, progress)
         unreadable = listing.unreadable + undecoded
         refuse_too_many(unreadable, len(images) + len(unreadable))
-        images, dropped = make_splits(images, data, placed)
+        find_copies(images, cache)
+        images, dropped = restore_splits(images, data, placed, stored) if stored else make_splits(images, data, placed)
         classes, counts = count_classes(images, listing.class_order)
         groups = [image.item.group or None for image in images]
         contents = digest(size, data.fit, classes, counts, groups, [(i.look, i.item.label) for i in images])
@@ -83,7 +98,7 @@ def prepare(listing: Listing, data: Data, *, pretrained: bool, progress: Progres
         ),
     )
     if not undecoded:  # What kept a file from being read may pass without changing the file.
-        index.put(key, prepared.model_dump_json().encode())
+        write_cached(entries[-1], prepared.model_dump_json().encode(), room=MANIFESTS_KEPT)
     return prepared
 
 

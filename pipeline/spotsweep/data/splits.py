@@ -13,25 +13,31 @@ RANK = {None: 0, "train": 1, "val": 2, "test": 3}
 
 
 def make_splits(images: list[Decoded], data: Data, placed: dict[str, str]) -> tuple[list[Decoded], Dropped]:
-    """The images to keep, each with its split set, in an order that depends on neither names nor labels."""
+    """The images to keep, each with its split set, in an order that depends on neither names nor labels.
+
+    The size and the fit change that order, but neither what is kept nor where it goes.
+    """
     carved = {"test": data.test_fraction, "val": data.val_fraction}
     named = {image.item.split for image in images} & carved.keys()
     carved = {split: fraction for split, fraction in carved.items() if split not in named}
     for image in images:
-        if image.item.split in (None, "train"):
-            image.item.split = placed.get(image.identity) or placed.get(f"group {image.item.group}")
+        earlier = placed.get(image.identity) or placed.get(f"group {image.item.group}")
+        if image.item.split is None:
+            image.item.split = earlier
+        elif image.item.split == "train":  # It cannot join a split that the source names, as a copy of it may have.
+            image.item.split = None if earlier in named else earlier
     dropped: Dropped = []
-    images = _keep_most_held_out(images, lambda image: image.look, "is the same image as", dropped)
+    images = _keep_most_held_out(images, lambda image: image.key, "is the same image as", dropped)
     images = _without_copies(images, named, dropped)
     if data.group_by:
         images = _keep_most_held_out(images, _unit, "shares its group with", dropped)
     _carve(images, carved, data.split_seed)
-    return sorted(images, key=lambda image: (SPLITS.index(str(image.item.split)), image.look)), dropped
+    return sorted(images, key=lambda image: (SPLITS.index(str(image.item.split)), image.look, image.key)), dropped
 
 
 def _unit(image: Decoded) -> str:
     """What must stay on one side."""
-    return f"group {image.item.group}" if image.item.group else image.look
+    return f"group {image.item.group}" if image.item.group else image.key
 
 
 def _sets(images: list[Decoded], key: Callable[[Decoded], str]) -> Iterable[list[Decoded]]:
@@ -59,7 +65,7 @@ def _keep_most_held_out(
 def _without_copies(images: list[Decoded], named: set[str | None], dropped: Dropped) -> list[Decoded]:
     """Held-out splits that the source names are left whole, so that scores on them can be compared."""
     kept = []
-    for copies in _sets(images, lambda image: image.look):
+    for copies in _sets(images, lambda image: image.key):
         if len(copies) == 1 or copies[0].item.split in named:
             kept += copies
         elif len(labels := sorted({image.item.label for image in copies})) > 1:

@@ -1,0 +1,50 @@
+"""Giving a stored sweep the rows of its manifest again, by whatever rules they were split."""
+
+from collections import defaultdict, deque
+
+from spotsweep.data.cache import Decoded
+from spotsweep.data.dataset import Manifest
+from spotsweep.data.splits import Dropped, make_splits
+from spotsweep.spec.config import Data
+
+
+def restore_splits(
+    images: list[Decoded], data: Data, placed: dict[str, str], manifest: Manifest
+) -> tuple[list[Decoded], Dropped]:
+    """The manifest's rows, in its order. If the data has changed, the images that remain still keep their splits."""
+    rows = _find_rows(images, manifest)
+    kept, dropped = make_splits(images, data, placed | manifest.placements())
+    if rows is None or _has_new_images(kept, rows, images):
+        return kept, dropped
+    for image, split in zip(rows, manifest.splits, strict=True):
+        image.item.split = split
+    reasons, used = dict(dropped), set(map(id, rows))
+    others = [image.item.name for image in images if id(image) not in used]
+    return rows, [(name, reasons.get(name, "was left out as a copy when the sweep began")) for name in others]
+
+
+def _find_rows(images: list[Decoded], manifest: Manifest) -> list[Decoded] | None:
+    """The image of each row, or None if one is gone, altered, relabelled or moved to another split."""
+    named = {image.item.split for image in images}
+    unused: dict[tuple[str | None, ...], deque[Decoded]] = defaultdict(deque)
+    for image in sorted(images, key=lambda image: image.item.name):
+        unused[image.identity, image.item.label, image.item.group or None, image.item.split].append(image)
+    rows = []
+    for *facts, split in manifest.rows():
+        if not (matches := unused[*facts, split if split in named else "train"] or unused[*facts, None]):
+            return None
+        rows.append(matches.popleft())
+    return rows
+
+
+def _has_new_images(kept: list[Decoded], rows: list[Decoded], images: list[Decoded]) -> bool:
+    """Whether an image is `kept` now that a sweep with these `rows` cannot have left out.
+
+    Version 0.2.0 took images for copies if they matched once resized, and left them all out if their labels differed.
+    """
+    labels = defaultdict(set)
+    for image in images:
+        labels[image.look].add(image.item.label)
+    keys = {image.key for image in rows}
+    looks = {image.look for image in rows}
+    return any(image.key not in keys and image.look not in looks and len(labels[image.look]) == 1 for image in kept)

@@ -1,22 +1,34 @@
 """What a sweep needs from outside, and whether its models can do what it asks, settled before anything trains."""
 
-from modulefinder import ModuleFinder
+from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
 
+from spotsweep import __version__
 from spotsweep.data.dataset import Summary
-from spotsweep.errors import BadInput, SweepError, explain, suggest
+from spotsweep.data.shelf import read_cached, write_cached
+from spotsweep.errors import BadInput, suggest
+from spotsweep.hashing import digest
 from spotsweep.home import home
-from spotsweep.spec.recipe import SHAPES, Recipe
+from spotsweep.search.dry_run import dry_run
+from spotsweep.search.imports import imported_files
+from spotsweep.spec.recipe import SHAPES, Model, Recipe
 from spotsweep.spec.references import is_file_reference, travelling_name
+from spotsweep.spec.shape import Shape
+from spotsweep.spec.space import flatten
 from spotsweep.spec.spec import Spec
-from spotsweep.store import FolderStore, on_disk, read
 
-MODELS_BUILT = 12
+COMBINATIONS_TRIED = 12
+DRY_RUN_SECONDS = 600
+LARGE = 2**28  # Weights. ONNX holds twice as many.
+LIBRARIES = ("onnx", "onnxruntime", "timm", "torch")
+PASSES_KEPT = 500
+WEIGHTS_KEPT = 16
 
 
 def user_code(spec: Spec, base: Path) -> dict[str, bytes]:
-    """The user's files, and the modules beside them that they import, by their names under `files/`."""
-    code = {}
+    """The user's files, and the modules that they import, by their names under `files/`."""
+    code: dict[str, bytes] = {}
     names = {getattr(recipe, key).name: key for recipe in spec.corners for key in ("model", "optimizer")}
     for reference, section in names.items():
         if not is_file_reference(reference):
@@ -24,60 +36,96 @@ def user_code(spec: Spec, base: Path) -> dict[str, bytes]:
         if not (path := (base / reference.rpartition(":")[0]).resolve()).is_file():
             nearby = [file.name for file in path.parent.glob("*.py")] or ["a path relative to the sweep file"]
             raise BadInput(f"{section}.name: {path} does not exist. {suggest(path.name, nearby)}")
-        finder = ModuleFinder([str(path.parent)])
         try:
-            finder.run_script(str(path))
+            imported = imported_files(path, base.resolve())
         except SyntaxError as error:
             raise BadInput(f"{section}.name: {error.filename}, line {error.lineno}: {error.msg}.") from None
         folder = travelling_name(reference).partition("/")[0]
-        for file in filter(None, (getattr(module, "__file__", None) for module in finder.modules.values())):
-            code[f"{folder}/{Path(file).relative_to(path.parent).as_posix()}"] = Path(file).read_bytes()
+        code |= {f"{folder}/{name}": contents for name, contents in imported.items()}
+        code[travelling_name(reference)] = path.read_bytes()
     return code
 
 
 def pretrained_weights(spec: Spec) -> dict[str, bytes]:
     """By their names under `files/`. Each is downloaded once."""
-    cache, weights = FolderStore(home("cache", "weights")), {}
+    weights = {}
     for model in {recipe.model.name: recipe.model for recipe in spec.corners if recipe.model.is_pretrained}.values():
-        if not (cache.root / (name := travelling_name(model.name))).exists():
+        name = travelling_name(model.name)
+        file = home("cache", "weights", "timm") / name.removeprefix("timm/")
+        if (contents := read_cached(file)) is None:
             from spotsweep.training.outside import download_timm_weights
 
-            cache.put(name, download_timm_weights(str(model.timm_name)))
-        weights[name] = read(cache, name)
+            contents = download_timm_weights(str(model.timm_name))
+            write_cached(file, contents, room=WEIGHTS_KEPT)
+        weights[name] = contents
     return weights
 
 
-def try_models(spec: Spec, data: Summary, files: dict[str, bytes]) -> str | None:
-    """Refuse settings that a model cannot honour. If no model can even be built, return why."""
+def try_models(spec: Spec, data: Summary, files: dict[str, bytes], seconds: float = DRY_RUN_SECONDS) -> str | None:
+    """Refuse settings that a model cannot honour, and models that cannot be exported. Each gets so many `seconds`.
+
+    If no model can even be built, return why.
+    """
     if data.channels == 1 and any(recipe.augment.saturation for recipe in spec.corners):
         raise BadInput("augment.saturation: the images are grey. Remove it.")
-    doubtful = {_what_matters(recipe): recipe for recipe in spec.corners if _is_doubtful(recipe)}
-    if not doubtful:
-        return None  # Spares importing torch.
-    from spotsweep.training.trying import try_recipe
-
-    errors, exported = [], set()
-    with on_disk(files) as folder:
-        for recipe in list(doubtful.values())[:MODELS_BUILT]:
-            try:
-                try_recipe(recipe, data.shape, folder, export=recipe.model.name not in exported)
-                exported.add(recipe.model.name)
-            except SweepError:
-                raise
-            except Exception as error:  # Such a trial will be recorded as failed, and the others may do well.
-                errors.append(f"{recipe.model.name}: {explain(error)}")
-    return errors[0] if errors and not exported and all(map(_is_doubtful, spec.corners)) else None
+    doubtful = [recipe for recipe in spec.corners if _is_doubtful(recipe, data.shape)]
+    variants = list(_variants(doubtful))
+    untried = [recipe for recipe in variants if read_cached(_pass_file(recipe, data.shape)) is None]
+    errors = []
+    for recipe, error in zip(untried, dry_run(untried, data.shape, files, seconds), strict=True):
+        if error:  # Such a trial will be recorded as failed, and the others may do well.
+            errors.append(f"{recipe.model.name}: {error}")
+        elif not _has_user_code(recipe):  # Which may depend on anything.
+            write_cached(_pass_file(recipe, data.shape), b"", room=PASSES_KEPT)
+    return errors[0] if errors and len(errors) == len(variants) and len(doubtful) == len(spec.corners) else None
 
 
-def _is_doubtful(recipe: Recipe) -> bool:
-    names_layers = isinstance(recipe.regularize.l1, dict) or isinstance(recipe.regularize.l2, dict)
-    optimizer = recipe.optimizer
-    return recipe.model.name not in SHAPES or names_layers or optimizer.full_matrix or is_file_reference(optimizer.name)
+def _is_doubtful(recipe: Recipe, shape: Shape) -> bool:
+    """The rest need no dry run, which spares importing torch."""
+    if recipe.model.name not in SHAPES or _may_be_large(recipe.model, shape):
+        return True
+    return bool(_named_layers(recipe) or recipe.optimizer.full_matrix or _has_user_code(recipe))
 
 
-def _what_matters(recipe: Recipe) -> str:
+def _may_be_large(model: Model, shape: Shape) -> bool:
+    """Only its size can keep a built-in model from exporting. This overestimates its largest layers."""
+    depth, width = model.depth or SHAPES[model.name][0], model.width or SHAPES[model.name][1]
+    if model.name == "mlp":
+        return width * shape.channels * shape.size[0] * shape.size[1] > LARGE
+    return 3 * depth * 9 * (8 * width) ** 2 > LARGE
+
+
+def _has_user_code(recipe: Recipe) -> bool:
+    return is_file_reference(recipe.model.name) or is_file_reference(recipe.optimizer.name)
+
+
+def _named_layers(recipe: Recipe) -> list[list[str]]:
+    return [list(penalty) for penalty in (recipe.regularize.l1, recipe.regularize.l2) if isinstance(penalty, dict)]
+
+
+def _variants(recipes: list[Recipe]) -> Iterator[Recipe]:
+    """The first few combinations of what matters, then as many as give each model each value of each setting."""
+    seen: set[tuple[str, str, str]] = set()
+    for index, recipe in enumerate({digest(_what_matters(recipe)): recipe for recipe in recipes}.values()):
+        settings = {(recipe.model.name, key, repr(value)) for key, value in flatten(_what_matters(recipe)).items()}
+        if index < COMBINATIONS_TRIED or not settings <= seen:
+            yield recipe
+        seen |= settings
+
+
+def _what_matters(recipe: Recipe) -> dict[str, object]:
     regularize, optimizer = recipe.regularize, recipe.optimizer
-    layers = [list(penalty) for penalty in (regularize.l1, regularize.l2) if isinstance(penalty, dict)]
-    own_optimizer = is_file_reference(optimizer.name) and optimizer.name
-    disturbs_layers = bool(regularize.dropout or regularize.hidden_noise)
-    return repr((recipe.model, layers, optimizer.full_matrix, own_optimizer, disturbs_layers))
+    return {
+        "model": recipe.model.model_dump(),
+        "layers": _named_layers(recipe),
+        "full_matrix": optimizer.full_matrix,
+        "own_optimizer": is_file_reference(optimizer.name) and optimizer.name,
+        "disturbs_layers": bool(regularize.dropout or regularize.hidden_noise),
+    }
+
+
+def _pass_file(recipe: Recipe, shape: Shape) -> Path:
+    """It exists if the same dry run has passed before."""
+    versions = [__version__, *map(version, LIBRARIES)]
+    name = digest(_what_matters(recipe), shape.channels, shape.size, shape.classes, versions)
+    return home("cache", "dry-runs") / name

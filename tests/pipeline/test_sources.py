@@ -3,6 +3,7 @@ import hashlib
 import http.server
 import io
 import json
+import os
 import shutil
 import tarfile
 import threading
@@ -43,6 +44,44 @@ def test_clutter_is_neither_class_nor_image(tmp_path):
     for source in sources:
         summary = prepared(source).summary
         assert (summary.hash, summary.skipped) == (prepared(clean).summary.hash, [])
+
+
+def test_loops_of_links_bring_in_nothing(tmp_path):
+    expected = prepared(photos := write_photos(tmp_path / "photos")).summary.hash
+    write_photos(tmp_path / "other", start=50)
+    for link, target in {"a": "b", "b": "a", "ant/self.png": "self.png", "bee/up": "../.."}.items():
+        (photos / link).symlink_to(target)
+    summary = prepared(photos).summary
+    assert (summary.hash, [name for name, _ in summary.skipped]) == (expected, ["ant/self.png"])
+
+
+def test_an_unreadable_folder_is_refused_only_if_it_may_hold_data(tmp_path, monkeypatch):
+    def scandir(path, scandir=os.scandir):
+        if str(path).endswith(("lost+found", "private")):
+            raise PermissionError(13, "Permission denied", str(path))
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    (write_photos(tmp_path) / "lost+found").mkdir()
+    expected = prepared(tmp_path).summary.hash
+    (tmp_path / "private").mkdir()
+    with pytest.raises(BadInput, match=r"private cannot be read \(Permission denied\). Make it readable"):
+        prepared(tmp_path)
+    rows = [f"{file.name},{file.parent.name}" for file in tmp_path.glob("[ab]*/*.png")]
+    (tmp_path / "labels.csv").write_text("\n".join(["path,label", *rows]))
+    assert prepared(tmp_path / "labels.csv").summary.hash == expected
+
+
+def test_sweeps_and_the_cache_inside_the_data_are_not_data(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPOTSWEEP_HOME", str(tmp_path / "photos" / "home"))
+    (write_photos(tmp_path / "photos") / "ant" / "sweep.json").write_text("{}")  # Another tool's.
+    expected = prepared(tmp_path / "photos").summary
+    prepared(shutil.make_archive(tmp_path / "a", "zip", write_photos(tmp_path / "other", start=50)))
+    for folder, files in {"runs/a": "sweep.json manifest.json", "bee/cloud": "remote.json .lock"}.items():
+        sweep = write_photos(tmp_path / "photos" / folder, start=70)
+        for name in [*files.split(), "table.csv"]:
+            (sweep / name).write_text("name,label\n")
+    assert prepared(tmp_path / "photos").summary == expected
 
 
 @pytest.mark.parametrize(

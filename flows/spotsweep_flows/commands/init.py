@@ -10,27 +10,29 @@ from cyclopts import Parameter
 
 from spotsweep.data.sources import read_source
 from spotsweep.data.starter import has_gpu, starter
-from spotsweep.errors import BadInput
 from spotsweep.spec.config import Data
 from spotsweep.spec.load import usable_name
 from spotsweep.spec.locate import locate
 from spotsweep_flows.commands.check import check
+from spotsweep_flows.commands.options import Force
 from spotsweep_flows.console import say
+from spotsweep_flows.output_file import is_stream, writing
 from spotsweep_flows.places import fetch
 
 Images = Annotated[str, Parameter(help="Your images.")]
+Out = Annotated[Path, Parameter(alias="-o", allow_leading_hyphen=True, help="The sweep file to write.")]
 
 
-def init(data: Images, /, *, out: Annotated[Path, Parameter(alias="-o")] = Path("sweep.yaml")) -> None:
-    if out.exists():
-        raise BadInput(f"{out} exists. Remove it, or name another file with -o.")
+def init(data: Images, /, *, out: Out = Path("sweep.yaml"), force: Force = False) -> None:
     source = locate(data, Path.cwd())
-    listing = read_source(Data(source=source), partial(fetch, on="aws", stack=""))
-    name = usable_name(re.sub(r"(\.tar)?\.\w+$", "", Path(source).name))
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(starter(listing, _seen_from(out.resolve().parent, source), name, has_gpu()), encoding="utf-8")
-    check(out)
-    say(f"Wrote {out}. Next: spotsweep run {out}")
+    folder = Path.cwd() if is_stream(out) else Path(os.path.realpath(out.parent))
+    with writing(out, [Path(source)], lambda _: None if force else "exists") as file:
+        listing = read_source(Data(source=source), partial(fetch, on="aws", stack=""))
+        name = usable_name(re.sub(r"(\.tar)?\.\w+$", "", Path(source).name))
+        file.write(starter(listing, _seen_from(folder, source), name, has_gpu()))
+    if not is_stream(out):
+        check(out)
+        say(f"Wrote {out}. Next: spotsweep run {out}")
 
 
 def _seen_from(folder: Path, source: str) -> str:

@@ -14,3 +14,4 @@ Folder = Annotated[str, Parameter(name="DIR", help="A sweep's folder, or its s3:
 Overrides = Annotated[tuple[str, ...], Parameter(name="--set", help="key=value, over the file's own. Repeatable.")]
 StackName = Annotated[str, Parameter(help="The CloudFormation stack.")]
 Region = Annotated[str | None, Parameter(help="Your AWS profile's unless given.")]
+Force = Annotated[bool, Parameter(help="Replace the file that -o names, whoever wrote it.")]

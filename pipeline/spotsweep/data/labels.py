@@ -58,7 +58,7 @@ def split_of_table(table: Path) -> str | None:
 
 
 def holds_labels(table: Path, data: Data) -> bool:
-    """Whether it has the header of a labels file, and is not what `predict` wrote."""
+    """Whether it has the header of a labels file, and did not begin as the output of `predict`."""
     found = _header(_text(table), data)
     return found is not None and "confidence" not in found[1]
 
@@ -77,6 +77,8 @@ def _text(table: Path) -> str:
         return table.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise BadInput(f"{table}: is not UTF-8 text. In Excel, save it as CSV UTF-8.") from None
+    except OSError as error:
+        raise BadInput(f"{table}: cannot be read ({error.strerror}). Make it readable, or remove it.") from None
 
 
 def _header(text: str, data: Data) -> tuple[Columns, list[str], Iterator[tuple[int, list[str]]]] | None:
@@ -148,7 +150,7 @@ class Finder:
         # A table that came in an archive or from S3 has no business with the files of this machine.
         if len(path) > 255 or "\0" in path or (leaves and self._root.is_relative_to(home("cache"))):
             return False
-        return (file.suffix.lower() in IMAGE_SUFFIXES or not file.suffix) and file.is_file()
+        return (file.suffix.lower() in IMAGE_SUFFIXES or not file.suffix) and os.path.isfile(file)  # noqa: PTH113
 
 
 def _without_zeros(stem: str) -> str:

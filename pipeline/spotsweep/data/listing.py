@@ -5,9 +5,12 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from pathlib import Path, PurePath
 
 import numpy as np
+
+from spotsweep.home import home
 
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training", "trn"], "train"),
@@ -18,7 +21,12 @@ IMAGE_SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
     *(".heic", ".heif", ".avif", ".ppm", ".pgm", ".pbm"),
 }
-JUNK = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir", "icon\r"}
+JUNK = {
+    *("__macosx", "__pycache__", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir", "icon\r"),
+    *("lost+found", "system volume information"),
+}
+# A folder that has both files of a pair holds a sweep, or the results of one that lives in S3.
+SWEEP_FILES = ({"sweep.json", "manifest.json"}, {"remote.json", ".lock"}, {"result.json", "best.yaml"})
 
 
 @dataclass(slots=True)
@@ -79,10 +87,32 @@ def is_image(path: PurePath) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
-def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """The files under a folder, in order, without what systems and tools leave behind. Follows links, but no loop."""
-    if (real := folder.resolve()) in above:
-        return
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if not is_junk(entry.name):
-            yield from walk(folder / entry.name, above | {real}) if entry.is_dir() else [folder / entry.name]
+def walk(folder: Path, unreadable: list[tuple[Path, str]]) -> list[Path]:
+    """The files under a folder, in order, without what systems, tools and spotsweep itself leave behind.
+
+    It follows links, but no loop. Folders that cannot be listed are added to `unreadable`, with reasons.
+    """
+    own_home = home()
+
+    def visit(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+        real = folder.resolve()
+        if above and (real == own_home or any(each.is_relative_to(real) for each in above)):
+            return
+        try:
+            entries = {entry.name: entry for entry in os.scandir(folder)}
+        except OSError as error:
+            unreadable.append((folder, str(error.strerror)))
+            return
+        if above and any(pair <= entries.keys() for pair in SWEEP_FILES):
+            return
+        for name in sorted(filterfalse(is_junk, entries)):
+            yield from visit(folder / name, (*above, real)) if _is_folder(entries[name]) else [folder / name]
+
+    return list(visit(folder, ()))
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A link that cannot be followed. If it is named like an image, reading it will say why.
+        return False

@@ -1,5 +1,6 @@
 """Finding out what kind of thing `data.source` is, and listing its images."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ from spotsweep.data.downloads import DOWNLOADS, download
 from spotsweep.data.folders import read_folders
 from spotsweep.data.labels import holds_labels, read_labels, split_of_table
 from spotsweep.data.listing import Listing, is_image, split_named, tidy, walk
+from spotsweep.data.predictions import is_predictions
 from spotsweep.errors import BadInput
 from spotsweep.spec.config import Data
 
@@ -31,11 +33,17 @@ def read_source(data: Data, fetch: Fetch) -> Listing:
 
 
 def _read_path(path: Path, data: Data, classes: list[str]) -> Listing:
+    if path.exists() and not os.access(path, os.R_OK):
+        raise _unreadable(path, "Permission denied")
     if path.is_file() and path.name.lower().endswith(archives.SUFFIXES):
         path = archives.unpack(path)
-    if path.is_file() and path.suffix.lower() in (*TABLES, ".txt"):
-        return read_labels([path], list(walk(path.parent)), data)
-    files = [path] if path.is_file() else list(walk(path))
+    unreadable: list[tuple[Path, str]] = []
+    if path.is_file() and path.suffix.lower() in (*TABLES, ".txt"):  # It names its images, so none goes unnoticed.
+        return read_labels([path], walk(path.parent, unreadable), data)
+    files = [path] if path.is_file() else walk(path, unreadable)
+    if unreadable:  # It may be a class, a split, or a part of either.
+        raise _unreadable(*unreadable[0])
+    files = [file for file in files if not (file.suffix.lower() in TABLES and is_predictions(file))]
     if any(map(is_image, files)) and path.is_dir():
         listing = _read_images(path, files, data)
         if listing.items or listing.unreadable:
@@ -55,6 +63,10 @@ def _read_path(path: Path, data: Data, classes: list[str]) -> Listing:
         f"data.source: found no labelled images in {data.source}. Give a folder with a folder for each class, "
         "a labels CSV beside the images, an archive of either, or .npz, IDX or Parquet files."
     )
+
+
+def _unreadable(path: Path, reason: str) -> BadInput:
+    return BadInput(f"data.source: {path} cannot be read ({reason}). Make it readable, or move it out of the data.")
 
 
 def _read_images(root: Path, files: list[Path], data: Data) -> Listing:

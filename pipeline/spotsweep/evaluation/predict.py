@@ -19,13 +19,15 @@ def load_classifier(folder: Path) -> Classifier:
     return Classifier(folder, decode_as)
 
 
-def image_files(paths: Sequence[Path]) -> list[Path]:
+def image_files(paths: Sequence[Path], unreadable: list[tuple[Path, str]]) -> list[Path]:
+    """Folders that cannot be listed are added to `unreadable`, with reasons."""
     for path in paths:
         if not path.exists():
             raise BadInput(f"{path} does not exist. Name image files, or folders of them.")
-    files = [file for path in paths for file in (filter(is_image, walk(path)) if path.is_dir() else [path])]
+    files = [file for path in paths for file in (filter(is_image, walk(path, unreadable)) if path.is_dir() else [path])]
     if not files:
-        raise BadInput(f"There are no images in {', '.join(map(str, paths))}.")
+        causes = "".join(f" {folder} cannot be read: {reason}." for folder, reason in unreadable[:1])
+        raise BadInput(f"There are no images in {', '.join(map(str, paths))}.{causes}")
     return files
 
 

@@ -20,9 +20,10 @@ Out = Annotated[Path | None, Parameter(alias="-o", allow_leading_hyphen=True, he
 def predict(folder: Folder, /, *images: Path, out: Out = None, force: Force = False, on: Account = "aws") -> None:
     skipped: list[tuple[Path, str]] = []
     files = image_files(images, skipped)
+    classifier = load(folder, on).classifier
     output = writing(out, files, lambda file: None if force else why_to_keep(file, Path(folder))) if out else None
     with output or nullcontext(sys.stdout) as target:
-        unreadable = write_predictions(load(folder, on).classifier, files, target)
+        unreadable = write_predictions(classifier, files, target)
         for file, reason in skipped + unreadable:
             print(f"Skipped {file}: {reason}.", file=sys.stderr)
         if len(unreadable) == len(files):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from spotsweep.data.shelf import cache_folder
 from spotsweep.hashing import digest
 from spotsweep.home import home
 from spotsweep.store import FolderStore, Store
@@ -61,7 +62,7 @@ def fetch(url: str, on: On, stack: str) -> Path:
     from spotsweep_flows.accounts import account
 
     with account(on, stack=stack) as aws:
-        return S3Store(url, aws).fetch(home("cache", "s3", digest(url, on == "moto")))
+        return S3Store(url, aws).fetch(cache_folder(home("cache", "s3") / digest(url, on == "moto")))
 
 
 def results_folder(address: str) -> Path:

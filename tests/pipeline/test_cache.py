@@ -1,12 +1,15 @@
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 
 from spotsweep.data import shelf
 from spotsweep.home import home
 from spotsweep.locks import holding, is_held
+from spotsweep_flows.places import fetch
 from support import prepared, write_photos
 
 
@@ -28,6 +31,14 @@ def test_sources_with_ever_new_names_do_not_fill_the_cache(tmp_path, packed):
 
     counts = [files_after(day) for day in range(12)]
     assert counts[0] < counts[8] == counts[11]
+
+
+def test_copies_from_s3_do_not_fill_the_cache(monkeypatch):
+    monkeypatch.setattr("spotsweep_flows.accounts.account", lambda *_, **__: nullcontext(Mock()))
+    monkeypatch.setattr("spotsweep_aws.s3.S3Store.fetch", lambda _, folder: (folder / "a.png").touch())
+    for day in range(shelf.SOURCES_KEPT + 2):
+        fetch(f"s3://images/{day}", "moto", "spotsweep")
+    assert len(list(home("cache", "s3").glob("*/a.png"))) == shelf.SOURCES_KEPT
 
 
 def test_the_least_recently_used_folder_goes_unless_a_run_holds_it():

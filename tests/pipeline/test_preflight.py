@@ -16,6 +16,7 @@ from spotsweep.store import on_disk
 from spotsweep.training import export
 from spotsweep.training.models import ACTIVATIONS
 from spotsweep.training.network import Network
+from spotsweep.training.outside import user_function
 from spotsweep.training.trying import try_recipe
 from support import prepared, tiny
 
@@ -67,6 +68,12 @@ def test_a_model_travels_with_all_that_it_imports(tmp_path, layout):
         script = f"import runpy; print(runpy.run_path({entry.name!r})['value'])"
         assert subprocess.check_output([sys.executable, "-c", script], cwd=entry.parent) == b"7\n"
         assert sorted(user_code(Spec(relocated(spec.tree)), folder).values()) == sorted(code.values())
+
+
+def test_a_model_may_import_its_neighbours_relatively(tmp_path):
+    spec = write(tmp_path, {"nets/net.py": "from .parts.a import build", "nets/parts/a.py": "def build(): return 7"})
+    with on_disk(user_code(spec, tmp_path)) as folder:
+        assert user_function(spec.config.model.name, folder)() == 7
 
 
 def test_the_project_hides_no_installed_library(tmp_path):

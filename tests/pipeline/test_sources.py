@@ -19,6 +19,7 @@ import pytest
 
 from spotsweep.data import archives, downloads
 from spotsweep.errors import BadInput, SweepError
+from spotsweep.spec.locate import locate
 from support import picture, prepared, write_photos
 
 
@@ -53,6 +54,8 @@ def test_loops_of_links_bring_in_nothing(tmp_path):
         (photos / link).symlink_to(target)
     summary = prepared(photos).summary
     assert (summary.hash, [name for name, _ in summary.skipped]) == (expected, ["ant/self.png"])
+    with pytest.raises(BadInput, match="does not exist"):
+        locate("a", photos)
 
 
 def test_an_unreadable_folder_is_refused_only_if_it_may_hold_data(tmp_path, monkeypatch):

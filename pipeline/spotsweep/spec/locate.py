@@ -1,5 +1,6 @@
 """Where `data.source` points."""
 
+import os
 from pathlib import Path
 
 from spotsweep.errors import BadInput, suggest
@@ -11,7 +12,7 @@ def locate(source: str, base: Path) -> str:
     """The source as it reads from any folder: a name, an address or an absolute path that exists."""
     if source in NAMES or source.startswith("s3://"):
         return source
-    path = (base / Path(source).expanduser()).resolve()
+    path = Path(os.path.realpath(base / Path(source).expanduser()))  # Path.resolve raises on a loop of links.
     if not path.exists() and "\\" in source:
         return locate(source.replace("\\", "/"), base)
     if not path.exists():

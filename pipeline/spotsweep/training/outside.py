@@ -20,7 +20,8 @@ def user_function(reference: str, files: Path) -> Callable[..., Any]:
     """The function that `my_file.py:function` names."""
     path, name = files / travelling_name(reference), reference.rpartition(":")[2]
     sys.path.insert(0, str(path.parent))  # For the modules beside it that it imports.
-    spec = importlib.util.spec_from_file_location(f"user_{path.parent.name}", path)
+    package = [str(path.parent)]  # For those that it imports relatively.
+    spec = importlib.util.spec_from_file_location(f"user_{path.parent.name}", path, submodule_search_locations=package)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

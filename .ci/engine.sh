@@ -36,6 +36,7 @@ debootstrap --variant=minbase --include=python3 bookworm "$engine/root" "$mirror
 rm -f "$engine"/root/var/cache/apt/archives/*.deb "$engine"/root/usr/lib/python3.11/EXTERNALLY-MANAGED
 mkdir -p "$engine/root/usr/lib/python3/dist-packages"
 echo /packages >"$engine/root/usr/lib/python3/dist-packages/ours.pth"
+ln -s /bin/false "$engine/root/usr/local/bin/g++" # Likewise, the build then downloads no compiler.
 tar -C "$engine/root" -c . | podman import --quiet - localhost/base:test >/dev/null
 
 port=$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')

@@ -45,7 +45,7 @@ def test_the_readmes_commands_run_as_written(here, prefect, monkeypatch):
         elif "aws" not in command and command != ["deploy"]:
             spotsweep(*command)
     assert result_in("runs/photos-moto")["cloud"]["launches"] > 1
-    assert len((here / "labels.csv").read_text().splitlines()) == 3
+    assert len((here / "predictions.csv").read_text().splitlines()) == 3
 
 
 def test_every_documented_command_parses():

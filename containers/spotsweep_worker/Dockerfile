@@ -3,7 +3,8 @@ ARG BASE_IMAGE=python:3.11-slim-bookworm
 FROM ${BASE_IMAGE}
 
 # train.compile builds its kernels with this.
-RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+RUN command -v g++ \
+    || (apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*)
 
 COPY constraints.txt /tmp/constraints.txt
 RUN python3 -m pip install --no-cache-dir --constraint /tmp/constraints.txt \

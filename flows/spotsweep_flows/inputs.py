@@ -103,7 +103,7 @@ class Inputs:
         summary = self.data.summary
         with blaming(self.path):
             weights = pretrained_weights(self.spec)
-            error = try_models(self.spec, summary, self.code | weights)
+            error = try_models(self.spec, summary, self.code | weights, max(60, 60 * self.config.search.stall_minutes))
         if error and strict:
             raise SweepError(f"No model of this sweep can be built. {error}")
         return weights

@@ -1,7 +1,6 @@
 """Running a sweep, and using its result, from Python."""
 
 import json
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +11,8 @@ from typing import Any
 from spotsweep.errors import BadInput
 from spotsweep.evaluation.classifier import Classifier
 from spotsweep.evaluation.predict import load_classifier
-from spotsweep.store import FolderStore, Store, copy_folder
+from spotsweep.evaluation.published import read_model
+from spotsweep.store import FolderStore, Store, on_disk
 from spotsweep_flows.places import opened
 from spotsweep_flows.targets import On
 
@@ -27,11 +27,12 @@ class Result:
     @cached_property
     def classifier(self) -> Classifier:
         best = self.data["best"] or {}
-        if "test" not in best or best["export_error"]:
+        if cause := best.get("export_error"):
+            raise BadInput(f"{self._store.url} has no model, since its winner's export to ONNX failed: {cause}")
+        if "test" not in best:
             raise BadInput(f"{self._store.url} has no model yet. Run the sweep to its end.")
-        with tempfile.TemporaryDirectory() as scratch:
-            copy_folder(self._store, FolderStore(scratch), "model")
-            return load_classifier(Path(scratch, "model"))
+        with on_disk(read_model(self._store, self.data)) as folder:
+            return load_classifier(folder / "model")
 
     def predict(self, files: Sequence[str | PathLike[str]]) -> list[dict[str, Any]]:
         """For each image file: `label`, `confidence`, and `p_<class>` for each class."""

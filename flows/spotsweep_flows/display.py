@@ -93,6 +93,8 @@ def result_lines(result: dict[str, Any]) -> Iterator[str]:
         yield test_line(result)
         if best["export_error"]:
             yield f"It could not be exported, so there is no model to serve: {best['export_error']}"
+        if (leader := best.get("overtaken_by")) is not None:
+            yield f"Trial {leader} has since done better on validation. It takes over once it has a model."
     if result["cloud"]:
         yield cloud_line(result["cloud"])
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from prefect.artifacts import create_markdown_artifact
 
-from spotsweep.evaluation.outputs import save_outputs, save_result
+from spotsweep.errors import SweepError
+from spotsweep.evaluation.outputs import retry_failed_test, save_outputs, save_result
 from spotsweep.store import FolderStore
 from spotsweep.sweep import Sweep
 from spotsweep.tracking.tracker import Tracker
@@ -25,8 +26,11 @@ def run_flow(request: Request, sweep: Sweep, machines: Machines, tracker: Tracke
             _supervise(supervisors, machines)
         copy = FolderStore(request.folder)
         result, files = as_task("evaluate", lambda: save_outputs(sweep, machines.spending(), copy))
+        retry_failed_test(sweep)
         result["mlflow"] = as_task("publish to MLflow", lambda: tracker.finish(result, files))
-        save_result(sweep, copy, result, {})
+        save_result(sweep, copy, result)
+        if result["error"]:
+            raise SweepError(result["error"])
         if request.promote and result["status"] == "finished" and (model_uri := result["mlflow"]["model_uri"]):
             as_task("promote", lambda: _promote(request, sweep, model_uri))
         with despite_an_outage():

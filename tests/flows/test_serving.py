@@ -12,12 +12,27 @@ import pytest
 import timm
 
 import spotsweep_flows
+from spotsweep.errors import BadInput, SweepError
 from spotsweep.home import home
+from spotsweep.records import FinalOutcome
 from spotsweep.spec.references import travelling_name
 from spotsweep.store import FolderStore
 from spotsweep.tracking.server import connect
 from spotsweep.training.checkpoint import as_safetensors
-from support import SLOW_MODEL, answers, free_port, started, wait_for, write_photos, write_spec
+from support import (
+    SLOW_MODEL,
+    answers,
+    assert_mirrored,
+    begin,
+    free_port,
+    result_in,
+    started,
+    tiny,
+    wait_for,
+    work,
+    write_photos,
+    write_spec,
+)
 
 pytestmark = pytest.mark.usefixtures("prefect", "here")
 TIMM = "timm/test_resnet.r160_in1k"
@@ -79,3 +94,15 @@ def test_every_way_of_predicting_gives_the_reported_accuracy(here, family):
             f"http://127.0.0.1:{port}/invocations", body, {"Content-Type": "application/json"}
         )
         pd.testing.assert_frame_equal(pd.DataFrame(json.load(urllib.request.urlopen(request))["predictions"]), ours)
+
+
+def test_a_run_whose_winner_cannot_be_exported_saves_its_report_and_fails(here):
+    sweep = work(begin("out", tiny(name="unexported")))
+    outcome = FinalOutcome(state="complete", export_error="no such operator")
+    sweep.store.put(f"finals/{sweep.finals(sweep.trials())[0].name}/outcome.json", outcome.model_dump_json().encode())
+    with pytest.raises(SweepError, match="no such operator") as raised:
+        spotsweep_flows.run(write_spec(here, "unexported"), out="out")
+    assert (raised.value.exit_code, assert_mirrored(result_in("out")).info.status) == (1, "FAILED")
+    assert "no such operator" in (here / "out" / "report.html").read_text()
+    with pytest.raises(BadInput, match="no such operator"):
+        spotsweep_flows.load("out").predict([])

@@ -125,7 +125,7 @@ def confusion(axes: Axes, evaluation: Evaluation) -> None:
 def working_points(axes: Axes, evaluation: Evaluation, kind: str) -> None:
     """The `roc` or `precision-recall` curve of the positive class, or of each class, with a dot where it is served."""
     labels, rates, positive = evaluation.labels["test"], evaluation.counts.rates(), evaluation.objective.positive
-    scores = metrics.class_scores(evaluation.logits["test"] + evaluation.rule.offset)
+    scores = metrics.class_scores(evaluation.rule.correct(evaluation.logits["test"]))
     present = [label for label in np.unique(labels) if positive in (None, label) and not (labels == label).all()]
     for label in present[:: math.ceil(len(present) / CURVES) or 1]:
         if kind == "roc":

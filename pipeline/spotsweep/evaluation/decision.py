@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from typing import Self
 
 import numpy as np
 
@@ -23,13 +24,22 @@ class Rule:
     positive: int | None
     bias: np.ndarray
     offset: np.ndarray  # Turns logits that were trained on evened-out classes into those for the classes as they occur.
+    temperature: float = 1.0
+
+    def calibrated(self, val_logits: np.ndarray, val_labels: np.ndarray) -> Self:
+        """The same decisions, with the temperature that a served model has."""
+        return replace(self, temperature=fit_calibration(val_logits + self.offset, val_labels)[0])
+
+    def correct(self, logits: np.ndarray) -> np.ndarray:
+        """The logits whose softmax is the model's probabilities."""
+        return (logits + self.offset) / self.temperature
 
     def decide(self, logits: np.ndarray) -> np.ndarray:
         return (logits + self.bias).argmax(1)
 
     def scorer(self, metric: str, logits: np.ndarray, labels: np.ndarray) -> Callable[[Rows], float]:
         """A metric as a function of rows."""
-        decisions, corrected = self.decide(logits), logits + self.offset
+        decisions, corrected = self.decide(logits), self.correct(logits)
 
         def score(rows: Rows) -> float:
             some = corrected[rows] if metric in metrics.FROM_LOGITS else corrected  # The others use only its width.

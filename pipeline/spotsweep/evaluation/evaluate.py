@@ -11,7 +11,7 @@ from safetensors.numpy import load
 from spotsweep.data.dataset import SPLITS
 from spotsweep.evaluation import metrics
 from spotsweep.evaluation.classifier import calibrated, combine
-from spotsweep.evaluation.decision import Judge, Rows, fit_calibration
+from spotsweep.evaluation.decision import Judge, Rows, Rule
 from spotsweep.evaluation.intervals import RESAMPLES, bootstrap, class_intervals, mean_interval, widest, wilson
 from spotsweep.objective import Objective
 from spotsweep.records import Final, FinalOutcome, Trial
@@ -45,7 +45,8 @@ class Evaluation:
         self.sweep, self.trials, self.data = sweep, trials, sweep.header.data
         self.tested = [Tested(final, outcome, self._outputs(final, outcome)) for final, outcome in outcomes]
         self.winner = self.tested[0]
-        self.bag = [each for each in self.tested if each.final.kind == "member" and each.outputs]
+        self.members = [each for each in self.tested if each.final.kind == "member" and each.outputs]
+        self.bag = self.members if len(self.members) > 1 else []  # One member alone has seen less than the winner.
         self.served = self.bag or [self.winner]
         self.objective = Objective.of(sweep.spec.config, self.data)  # `evaluate` may have changed since the search.
 
@@ -57,11 +58,10 @@ class Evaluation:
             self.labels[split] = np.array([numbers[manifest.labels[row]] for row in rows])
             self.groups[split] = np.array([f"g{group}" if (group := manifest.groups[n]) else str(n) for n in rows])
 
-        self.rule = self._judge(self.winner.final.trial, self.objective).rule(self.logits["val"])
-        self.temperature, _ = fit_calibration(self.logits["val"] + self.rule.offset, self.labels["val"])
+        self.rule = self._served_rule(self.winner.final.trial, self.logits["val"])
         self.decisions = self.rule.decide(self.logits["test"])
         self.uncalibrated = calibrated(self.logits["test"], [0], 1)
-        self.probabilities = calibrated(self.logits["test"], self.rule.offset, self.temperature)
+        self.probabilities = calibrated(self.logits["test"], self.rule.offset, self.rule.temperature)
         self.counts = metrics.Counts.of(self.labels["test"], self.decisions, len(numbers))
 
     def _outputs(self, final: Final, outcome: FinalOutcome) -> dict[str, np.ndarray]:
@@ -70,6 +70,9 @@ class Evaluation:
 
     def _judge(self, trial: Trial, objective: Objective) -> Judge:
         return Judge(objective, self.data.counts["train"], trial.recipe.balance, self.labels["val"])
+
+    def _served_rule(self, trial: Trial, val_logits: np.ndarray) -> Rule:
+        return self._judge(trial, self.objective).rule(val_logits).calibrated(val_logits, self.labels["val"])
 
     def score(self, split: str, metric: str) -> float:
         return self.rule.score(metric, self.logits[split], self.labels[split])
@@ -123,7 +126,7 @@ class Evaluation:
         """Of two classes: the calibrated probability of the positive one above which it is the answer."""
         if (positive := self.objective.positive) is None:
             return None
-        return float(calibrated(-self.rule.bias[None], self.rule.offset, self.temperature)[0, positive])
+        return float(calibrated(-self.rule.bias[None], self.rule.offset, self.rule.temperature)[0, positive])
 
     @cached_property
     def bias_and_variance(self) -> dict[str, float] | None:
@@ -133,8 +136,16 @@ class Evaluation:
         return metrics.bias_and_variance(self.labels["test"], members)
 
     @cached_property
+    def overtaken_by(self) -> int | None:
+        """The trial that now leads on validation but has no model, if there is one."""
+        leader = self.sweep.ranked(self.trials, "complete")[0].number
+        return None if leader == self.winner.final.trial.number else leader
+
+    @cached_property
     def runners_up(self) -> list[RunnerUp]:
         """Each against the winner, on the same resamples of the validation images."""
+        if self.overtaken_by is not None:  # Only the leading trials' logits are kept.
+            return []
         objective, labels = self.sweep.header.objective, self.labels["val"]
 
         def scorer(trial: Trial) -> Callable[[Rows], float]:
@@ -177,7 +188,7 @@ class Evaluation:
         return table
 
     def _test_score(self, tested: Tested) -> float:
-        rule = self._judge(tested.final.trial, self.objective).rule(tested.outputs["val"])
+        rule = self._served_rule(tested.final.trial, tested.outputs["val"])
         return rule.score(self.objective.metric, tested.outputs["test"], self.labels["test"])
 
 

@@ -26,6 +26,7 @@ MIN_TRIALS_FOR_IMPORTANCE = 6
 def render_report(evaluation: Evaluation, result: dict[str, Any], best_yaml: str) -> str:
     sweep, winner, trials = evaluation.sweep, evaluation.winner.final.trial, evaluation.trials
     scored = sweep.ranked(trials, "complete") + sweep.ranked(trials, "pruned")
+    scored.sort(key=lambda trial: trial.number != winner.number)  # The charts take the first for the winner.
     keys = dict.fromkeys(key for trial in scored for key in trial.params)
     varied = [key for key in keys if len({repr(trial.params.get(key)) for trial in scored}) > 1]
     fit_metric = "balanced_accuracy" if evaluation.data.is_imbalanced else "accuracy"
@@ -53,7 +54,7 @@ def render_report(evaluation: Evaluation, result: dict[str, Any], best_yaml: str
         uniform={key for key, axis in axes(sweep.spec.space) if isinstance(axis, Range) and axis.kind != "log"},
         importance=_importance(scored, varied),
         rates=evaluation.counts.rates(),
-        aucs=metrics.aucs(evaluation.labels["test"], evaluation.logits["test"] + evaluation.rule.offset),
+        aucs=metrics.aucs(evaluation.labels["test"], evaluation.rule.correct(evaluation.logits["test"])),
         fit=fit,
         fit_metric=fit_metric,
         verdict=verdict(fit["train"], fit["val"], val_images, winner.recipe),

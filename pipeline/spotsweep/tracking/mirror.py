@@ -40,19 +40,29 @@ class Mirror:
             "spotsweep.data": header.data.hash,
         }
         self._children = self._existing_runs()
-        if (parent := self._children.pop(PARENT, None)) is None:
-            parent = self._create(config.name, header.created, {"spotsweep.folder": sweep.store.url})
-        self.run_id = parent.info.run_id
         self._mirrored: dict[int, Trial] = {}
         self._steps: dict[str, set[tuple[str, int]]] = {}
+        self._open_parent(self._children.pop(PARENT, None))
+
+    def _open_parent(self, parent: Run | None) -> None:
+        config, header = self._sweep.spec.config, self._sweep.header
+        parent = parent or self._create(config.name, header.created, {"spotsweep.folder": self._sweep.store.url})
+        self.run_id = parent.info.run_id
         if not parent.data.params:
-            client.log_batch(self.run_id, params=_params(sweep.spec.identity))
+            self.client.log_batch(self.run_id, params=_params(self._sweep.spec.identity))
         if not (parent.inputs and parent.inputs.dataset_inputs):
-            client.log_inputs(self.run_id, [DatasetInput(_dataset(config.data.source, header.data.hash), [])])
+            self.client.log_inputs(self.run_id, [DatasetInput(_dataset(config.data.source, header.data.hash), [])])
         for child in self._children.values():
-            if child.data.tags.get(PARENT_TAG) != self.run_id:  # The user has deleted its parent.
-                client.set_tag(child.info.run_id, PARENT_TAG, self.run_id)
-        client.update_run(self.run_id, "RUNNING")
+            if child.data.tags.get(PARENT_TAG) != self.run_id:  # Its parent was deleted, or has been replaced.
+                self.client.set_tag(child.info.run_id, PARENT_TAG, self.run_id)
+        self.client.update_run(self.run_id, "RUNNING")
+
+    def replace_parent(self, version: str) -> None:
+        """Leave the parent run to the model version that was registered from it, and move the trials to a new one."""
+        self.client.update_run(self.run_id, "FINISHED", f"{self._sweep.spec.config.name} (version {version})")
+        self.tag(self.run_id, earlier_run_of=self._sweep.header.id)
+        self.client.delete_tag(self.run_id, "spotsweep.sweep")
+        self._open_parent(None)
 
     def _open_experiment(self, name: str) -> str:
         if (experiment := self.client.get_experiment_by_name(name)) is None:

@@ -1,58 +1,79 @@
 """A sweep's outcome in its MLflow run: the files, the scores and the registered model."""
 
-import json
 import time
 from typing import Any
 
+from spotsweep.evaluation.published import RESULT, SETTINGS, Files, as_json
 from spotsweep.hashing import digest
 from spotsweep.passwords import without_password
 from spotsweep.spec.load import dump
 from spotsweep.store import on_disk
 from spotsweep.sweep import Sweep
 from spotsweep.tracking.mirror import Mirror, as_metrics
-from spotsweep.tracking.model import register_model
+from spotsweep.tracking.model import IDENTITY_TAG, register_model, registered_versions
 from spotsweep.tracking.server import TRAINING_VIEW, ui_url
 from spotsweep.wording import describe
 
+LATER = "latest"  # The folder for the files of a sweep that went on, but whose model stayed the same.
 
-def publish(mirror: Mirror, sweep: Sweep, result: dict[str, Any], files: dict[str, bytes]) -> dict[str, str | None]:
-    """Returns the `mlflow` of result.json. The same outcome is published once."""
+
+def publish(mirror: Mirror, sweep: Sweep, result: dict[str, Any], files: Files) -> dict[str, str | None]:
+    """Returns the `mlflow` of result.json. The same outcome is published once.
+
+    A run has one model. Its scores and files are logged before that is registered, and are never written over.
+    """
+    client, config = mirror.client, sweep.spec.config
     model = {name: data for name, data in files.items() if name.startswith("model/")}
+    documents = {name: data for name, data in files.items() if name not in model} | _records(sweep)
+    identity = _identity(sweep, result, model) if model else None
+    last = max(registered_versions(client, mirror.run_id), key=lambda each: each.creation_timestamp, default=None)
+    is_registered = last is not None and last.tags[IDENTITY_TAG] == identity
+    if not is_registered:
+        if last:
+            mirror.replace_parent(last.version)
+        _log_files(mirror, documents, None)
+        _log_scores(mirror, result["best"] or {})
+    name = config.mlflow.model_name or config.name
     links = {
-        "tracking_uri": without_password(mirror.client.tracking_uri),
+        "tracking_uri": without_password(client.tracking_uri),
         "run_id": mirror.run_id,
-        "model_uri": _register(mirror, sweep, result["best"]["number"], model) if model else None,
+        "model_uri": identity and register_model(client, mirror.run_id, name, identity, model),
         "url": f"{ui_url()}/#/experiments/{mirror.experiment}/runs/{mirror.run_id}{TRAINING_VIEW}",
     }
-    result = result | {"mlflow": links}
-    if mirror.client.get_run(mirror.run_id).data.tags.get("spotsweep.result") != digest(result):
-        _log_files(mirror, sweep, result, {name: files[name] for name in files.keys() - model.keys()})
-        _log_scores(mirror, result)
+    _log_result(mirror, result | {"mlflow": links}, documents if is_registered else None)
     return links
 
 
-def _register(mirror: Mirror, sweep: Sweep, winner: int, model: dict[str, bytes]) -> str:
-    config = sweep.spec.config
-    identity = digest(sweep.header.id, sweep.trials()[winner].weights_sha256, model["model/model.json"])
-    return register_model(mirror.client, mirror.run_id, config.mlflow.model_name or config.name, identity, model)
+def _identity(sweep: Sweep, result: dict[str, Any], model: Files) -> str:
+    return digest(sweep.header.id, sweep.trials()[result["best"]["number"]].weights_sha256, model[SETTINGS])
 
 
-def _log_files(mirror: Mirror, sweep: Sweep, result: dict[str, Any], files: dict[str, bytes]) -> None:
-    records = {
-        "result.json": json.dumps(result, indent=1).encode(),
-        "sweep.yaml": dump(sweep.spec.tree).encode(),
-        "manifest.json": sweep.manifest.model_dump_json().encode(),
-    }
-    with on_disk(files | records) as folder:
-        mirror.client.log_artifacts(mirror.run_id, str(folder))
+def _records(sweep: Sweep) -> Files:
+    return {"sweep.yaml": dump(sweep.spec.tree).encode(), "manifest.json": sweep.manifest.model_dump_json().encode()}
 
 
-def _log_scores(mirror: Mirror, result: dict[str, Any]) -> None:
-    best, cloud = result["best"] or {}, result["cloud"] or {}
-    values = {f"test_{key}": value for key, value in best.get("test", {}).items()}
-    values |= {"score": best.get("score"), "trials": len(result["trials"]), "cost_usd": cloud.get("cost_usd")}
-    # A sweep that is continued gets a later step, which is the one that MLflow shows.
+def _log_files(mirror: Mirror, files: Files, folder: str | None) -> None:
+    with on_disk(files) as scratch:
+        mirror.client.log_artifacts(mirror.run_id, str(scratch), folder)
+
+
+def _log_scores(mirror: Mirror, best: dict[str, Any]) -> None:
+    scores = {f"test_{key}": value for key, value in best.get("test", {}).items()}
+    _log_metrics(mirror, scores | {"score": best.get("score")})
+    mirror.tag(mirror.run_id, winner=best and f"{best['number']} {describe(best['params'])}")
+
+
+def _log_result(mirror: Mirror, result: dict[str, Any], later_files: Files | None) -> None:
+    """How the sweep ended this time. `later_files` are given if the run already has files that must be kept."""
+    if mirror.client.get_run(mirror.run_id).data.tags.get("spotsweep.result") == digest(result):
+        return
+    cloud = result["cloud"] or {}
+    _log_files(mirror, (later_files or {}) | {RESULT: as_json(result)}, LATER if later_files else None)
+    _log_metrics(mirror, {"trials": len(result["trials"]), "cost_usd": cloud.get("cost_usd")})
+    mirror.tag(mirror.run_id, image=cloud.get("image"), state=result["status"], result=digest(result))
+
+
+def _log_metrics(mirror: Mirror, values: dict[str, Any]) -> None:
+    """A sweep that is continued gets a later step, which is the one that MLflow shows."""
     step = len(mirror.client.get_metric_history(mirror.run_id, "trials"))
     mirror.client.log_batch(mirror.run_id, as_metrics(values, time.time(), step))
-    winner = best and f"{best['number']} {describe(best['params'])}"
-    mirror.tag(mirror.run_id, winner=winner, image=cloud.get("image"), state=result["status"], result=digest(result))

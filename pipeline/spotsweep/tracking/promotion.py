@@ -1,28 +1,28 @@
-"""Moving the registry's `champion` alias, on images that neither model was trained or chosen on."""
+"""Moving the registry's `champion` alias, when there is evidence that a new model does the same job better."""
 
-import math
 import tempfile
 from pathlib import Path
 
-import numpy as np
 from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
+from ruamel.yaml import YAML
 
 from spotsweep.data.dataset import Manifest
 from spotsweep.data.listing import Item
 from spotsweep.errors import SweepError
-from spotsweep.evaluation import metrics
 from spotsweep.evaluation.classifier import Classifier
+from spotsweep.evaluation.comparison import Comparison, Model, compare, task_difference
 from spotsweep.evaluation.predict import load_classifier
+from spotsweep.evaluation.significance import CONFIDENCE, FEWEST_WINS, PairedTest
 from spotsweep.objective import Objective
 from spotsweep.sweep import Sweep
+from spotsweep.tracking.model import IDENTITY_TAG
 from spotsweep.tracking.server import connect
+from spotsweep.wording import counted
 
 ALIAS = "champion"
-FEWEST_IMAGES = 10
-CHUNK = 256
 
 
 def promote(model_uri: str, sweep: Sweep, items: list[Item]) -> str:
@@ -38,64 +38,83 @@ def _promote(client: MlflowClient, model_uri: str, sweep: Sweep, items: list[Ite
     champion = str(client.get_registered_model(name).aliases.get(ALIAS, ""))
     if champion == version:
         return f"Version {version} of {name} is the champion."
-    wins, why = _duel(client, name, (champion, version), sweep, items) if champion else (True, "it is the first")
+    wins, why = True, "it is the first."
+    if champion:
+        old, new = (client.get_model_version(name, each) for each in (champion, version))
+        wins, why = _challenge(client, old, new, sweep, items)
     if wins:
         client.set_registered_model_alias(name, ALIAS, version)
-        return f"Version {version} of {name} is now the champion: {why}."
-    return f"Version {champion} of {name} stays the champion: {why}."
+        return f"Version {version} of {name} is now the champion: {why}"
+    return f"Version {champion} of {name} stays the champion: {why}"
 
 
-def _duel(
-    client: MlflowClient, name: str, versions: tuple[str, str], sweep: Sweep, items: list[Item]
+def _challenge(
+    client: MlflowClient, old: ModelVersion, new: ModelVersion, sweep: Sweep, items: list[Item]
 ) -> tuple[bool, str]:
-    old, new = (client.get_model_version(name, version) for version in versions)
-    if "spotsweep.model" not in old.tags:
-        return False, "spotsweep did not make it, so the images that it has seen are unknown"
+    by_hand = f"move the alias {ALIAS} to version {new.version} in MLflow"
+    if IDENTITY_TAG not in old.tags:
+        return (
+            False,
+            f"spotsweep did not make it, so the images that it has seen are unknown. To replace it, {by_hand}.",
+        )
     try:
-        with tempfile.TemporaryDirectory() as scratch:
-            seen = Path(client.download_artifacts(str(old.run_id), "manifest.json", scratch)).read_bytes()
-        champion = _load(client, old)
-    except (MlflowException, OSError) as error:
+        champion = _champion(client, old)
+    except (MlflowException, OSError, ValueError) as error:
         raise SweepError(
-            f"Version {new.version} of {name} is registered, but the champion's files cannot be read: {error}\n"
+            f"Version {new.version} of {new.name} is registered, but the champion's files cannot be read: {error}\n"
             f"If its run was deleted, remove the alias {ALIAS} from version {old.version}, or move it."
         ) from None
-    rows = _unseen_rows(sweep.manifest, Manifest.model_validate_json(seen))
-    if len(rows) < FEWEST_IMAGES:
-        return False, f"only {len(rows)} test images are new to both models"
-    by_name, classes, objective = {item.name: item for item in items}, sweep.header.data.classes, sweep.header.objective
-    images = [by_name[sweep.manifest.names[row]] for row in rows]
-    was, now = (_score(model, images, classes, objective) for model in (champion, _load(client, new)))
-    why = f"{_metric(objective)} went from {was:.4f} to {now:.4f} on {len(rows):,} images that are new to both"
-    return objective.sign * now > objective.sign * was, why
+    config = sweep.spec.config
+    challenger = Model(_classifier(client, new), sweep.manifest, config.data.source)
+    if difference := task_difference(champion, challenger):
+        return False, (
+            f"version {new.version} seems to be for another task, since {difference}. If so, give this sweep an "
+            f"mlflow.model_name of its own and run it again. If it is meant to replace the champion, {by_hand}."
+        )
+    comparison = compare(champion, challenger, items, Objective.of(config, sweep.header.data))
+    return bool(comparison.test and comparison.test.is_better), _explain(comparison)
 
 
-def _load(client: MlflowClient, model: ModelVersion) -> Classifier:
+def _champion(client: MlflowClient, version: ModelVersion) -> Model:
     with tempfile.TemporaryDirectory() as scratch:
-        packed = download_artifacts(model.source, dst_path=scratch, tracking_uri=client.tracking_uri)
+        manifest, spec = (
+            Path(client.download_artifacts(str(version.run_id), name, scratch)).read_bytes()
+            for name in ("manifest.json", "sweep.yaml")
+        )
+    source = YAML(typ="safe", pure=True).load(spec)["data"]["source"]
+    return Model(_classifier(client, version), Manifest.model_validate_json(manifest), source)
+
+
+def _classifier(client: MlflowClient, version: ModelVersion) -> Classifier:
+    with tempfile.TemporaryDirectory() as scratch:
+        packed = download_artifacts(version.source, dst_path=scratch, tracking_uri=client.tracking_uri)
         return load_classifier(Path(packed, "artifacts", "model"))
 
 
-def _unseen_rows(ours: Manifest, theirs: Manifest) -> list[int]:
-    seen = {key for key, split in theirs.placements().items() if split != "test"}
-    return [
-        row
-        for row, (identity, group, split) in enumerate(zip(ours.identities, ours.groups, ours.splits, strict=True))
-        if split == "test" and not seen & {identity, f"group {group}"}
-    ]
+def _explain(comparison: Comparison) -> str:
+    if comparison.test:
+        text = _evidence(comparison.test)
+    elif comparison.missing:
+        text = "the models could not be compared."
+    else:
+        text = f"no test image is new to both models. It takes at least {FEWEST_WINS} more images to settle it."
+    if comparison.missing:
+        text += (
+            f" The source has lost or changed {counted(comparison.missing, 'test image')} since the run began. "
+            "Run the same command again, with data.source where the images are now, to compare on all of them."
+        )
+    return text
 
 
-def _metric(objective: Objective) -> str:
-    """The rate that a working point leaves free can be won by giving up the other, so both must count."""
-    return "balanced_accuracy" if objective.has_working_point else objective.metric
-
-
-def _score(model: Classifier, images: list[Item], classes: list[str], objective: Objective) -> float:
-    chunks = (images[start : start + CHUNK] for start in range(0, len(images), CHUNK))
-    rows = [row for chunk in chunks for row in model.predict([image.load() for image in chunk])]
-    numbers = {name: number for number, name in enumerate(dict.fromkeys([*classes, *model.classes]))}
-    logits = np.full((len(rows), len(numbers)), math.log(1e-12))  # For a class that the model does not know.
-    logits[:, [numbers[name] for name in model.classes]] = np.log(np.array([row[2:] for row in rows]).clip(min=1e-12))
-    labels = np.array([numbers[image.label] for image in images])
-    decisions = np.array([numbers[row[0]] for row in rows])
-    return metrics.score(_metric(objective), labels, logits, decisions, objective.positive)
+def _evidence(test: PairedTest) -> str:
+    was, now = test.scores
+    scores = f"{test.metric} went from {was:.4f} to {now:.4f} on {test.images:,} images that are new to both"
+    level = f"at {CONFIDENCE:.0%} confidence"
+    if test.is_better:
+        return f"{scores}, which is better {level} (p = {test.p_better:.2g})."
+    if test.is_worse:
+        return f"{scores}, which is worse {level} (p = {test.p_worse:.2g})."
+    undecided = f"{scores}, which does not show a gain {level} (p = {test.p_better:.2g})."
+    if test.more_images is None:
+        return f"{undecided} It takes at least {FEWEST_WINS} more images, on which the models differ, to settle it."
+    return f"{undecided} If that gap holds, about {test.more_images:,} more images in the test split would settle it."

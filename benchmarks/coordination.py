@@ -58,7 +58,7 @@ def work(folder, data, name, latency, epoch_seconds, epochs):
 
     class Sleeping(Run):
         def __init__(self, recipe, bench, *_):
-            self._recipe, self._steps, self.progress = recipe, 1, Progress()
+            self._recipe, self._steps, self.progress, self._keeps_last = recipe, 1, Progress(), False
             self.kept, self.kept_logits, self._begun = {}, torch.zeros(1), begun_by[bench.scratch.parent.name]
 
         def advance(self, _):

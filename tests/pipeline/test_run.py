@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,11 +10,15 @@ from spotsweep.errors import BadInput, MachineFault
 from spotsweep.spec.recipe import Augment, Optimizer, Recipe, Regularize
 from spotsweep.spec.shape import Shape
 from spotsweep.training import run as run_module
+from spotsweep.training import update
 from spotsweep.training.checkpoint import pack, unpack, weights_sha256
 from spotsweep.training.curvature import curvature
 from spotsweep.training.device import claim_device
 from spotsweep.training.epoch import plan_epoch
 from spotsweep.training.export import to_onnx
+from spotsweep.training.images import Images
+from spotsweep.training.optimizers import build_optimizers
+from spotsweep.training.stopping import has_stalled
 from training import FAMILIES, finish, make_bench, resumed, splits, start
 
 CHANGES = [
@@ -135,13 +140,58 @@ def test_features_computed_once_train_the_same_classifier(bench, monkeypatch):
     torch.testing.assert_close(quick.kept, plain.kept, atol=1e-4, rtol=1e-4)
 
 
-def test_early_stopping_waits_its_patience_and_keeps_the_best_epoch(bench):
-    merits, weights = iter([0.5, 0.7, 0.6, 0.65, 0.69, 0.9]), []
-    run = start(bench, FAMILIES["mlp"], lambda _: next(merits), train={"epochs": 9, "patience": 2})
+@pytest.mark.parametrize(
+    ("merits", "losses", "warmup_epochs", "epochs"),
+    [
+        ([5, 7, 6, 6, 7, 9], [5, 4, 4, 5, 6, 1], 1, 5),
+        ([7, 7, 6, 6, 6, 6, 6, 6], [9, 8, 7, 6, 7, 7, 7, 7], 1, 7),  # The loss is still falling.
+        ([7, 6, 6, 6, 6, 6, 6, 6], [1, 2, 2, 2, 2, 2, 2, 2], 4, 7),  # The learning rate is still rising.
+    ],
+)
+def test_early_stopping_waits_its_patience(merits, losses, warmup_epochs, epochs):
+    curve = [{"merit": merit, "val_loss": loss} for merit, loss in zip(merits, losses, strict=True)]
+    assert next(end for end in range(9) if has_stalled(curve[:end], 2, warmup_epochs)) == epochs
+
+
+def test_a_run_does_not_stop_in_its_warm_up(bench):
+    run = start(bench, FAMILIES["mlp"], lambda _: 0, optimizer={"lr": 1e-30, "warmup": 0.5}, train={"epochs": 20})
+    finish(run)
+    assert len(run.progress.curve) == 16
+
+
+@pytest.mark.parametrize(("lost", "gained", "kept"), [(33, 27, 2), (60, 10, 0), (0, 0, 2)])
+def test_an_earlier_epoch_is_kept_only_if_its_lead_is_more_than_noise(bench, monkeypatch, lost, gained, kept):
+    is_right = np.ones((3, 1800), bool)
+    is_right[0, :gained] = is_right[1, :500] = is_right[2, -1 - lost : -1] = False
+    logits = iter(torch.eye(2)[torch.from_numpy(is_right).long()] * torch.tensor([3, 1, 2]).view(3, 1, 1))
+    monkeypatch.setattr(run_module, "predict", lambda *_: next(logits))
+    val = Images(np.zeros((1800, 1, 1, 1), np.uint8), np.ones(1800, int), bench.val.device)
+    run = start(replace(bench, val=val), FAMILIES["mlp"], lambda each: each.argmax(1).mean(), train={"epochs": 3})
+    weights = []
     while not run.done:
         run.advance(lambda: False)
         weights.append(weights_sha256(run.network.body.state_dict()))
-    assert (len(weights), weights_sha256(run.kept)) == (5, weights[1])
+    assert (run.best, weights_sha256(run.kept)) == (kept, weights[kept])
+    assert run.kept_logits.argmax(1).tolist() == is_right[kept].tolist()
+
+
+def test_a_users_optimizer_trains_a_new_classifier_at_ten_times_the_rate(bench, monkeypatch):
+    settings = {"optimizer": {"name": "own.py:adamax", "lr": 0.001}}
+    network = start(bench, FAMILIES["timm"], **settings).network
+    rates = {
+        parameter: group["lr"]
+        for optimizer in build_optimizers(network, bench.files, fused=True)
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    }
+    assert [rates[p] for p in network.parameters()] == [0.001] * (len(rates) - 2) + [0.01] * 2
+
+    with monkeypatch.context() as as_it_was:
+        as_it_was.setattr(update, "build_optimizers", partial(build_optimizers, boost=False))
+        weights = finish(start(bench, FAMILIES["timm"], **settings))
+        (stopped := start(bench, FAMILIES["timm"], **settings)).advance(lambda: True)
+    (run := start(bench, FAMILIES["timm"], **settings)).load_state_dict(unpack(pack(stopped.state_dict())))
+    assert finish(run) == weights
 
 
 @pytest.mark.parametrize("balance", ["oversample", "weights"])

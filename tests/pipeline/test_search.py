@@ -2,25 +2,32 @@ import itertools
 import math
 import statistics
 import threading
+from collections import Counter
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import optuna
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from spotsweep.errors import BadInput
-from spotsweep.search import checkpoints, host, journal, sampling
+from spotsweep.search import checkpoints, host, journal, sampling, tasks
 from spotsweep.search import strategy as strategy_module
 from spotsweep.search.checkpoints import Checkpoints
 from spotsweep.search.claims import Claims
+from spotsweep.search.fitting import images_of
 from spotsweep.search.preflight import try_models, user_code
 from spotsweep.search.sampling import sample
 from spotsweep.search.strategy import Strategy
 from spotsweep.spec.load import load
 from spotsweep.spec.spec import Spec
 from spotsweep.store import FolderStore
+from spotsweep.sweep import Sweep
 from spotsweep.training.checkpoint import pack
-from support import begin, concluded, tiny, work, write_photos
+from spotsweep.training.network import Network
+from support import begin, concluded, prepared, tiny, work, write_photos
 
 RANGE = {"lr": {"log": [1e-5, 1e-1]}}
 MOODY = """
@@ -229,6 +236,50 @@ def test_at_its_deadline_a_worker_tests_the_best_trial_so_far(tmp_path):
     work(sweep, "second", wrap_up_at=0)
     assert (list(sweep.pending()), sweep.pending(wrapping_up=True)) == (["trial-1"], {})
     assert sweep.store.list("finals")
+
+
+def test_only_the_leading_trials_keep_their_logits(tmp_path):
+    sweep = work(begin(tmp_path, tiny(optimizer=RANGE, train={"epochs": 1}, search={"trials": 9})))
+    leaders = sweep.ranked(sweep.trials(), "complete")[:6]
+    assert set(sweep.store.list("logits")) == {f"logits/{trial.number:05}.safetensors" for trial in leaders}
+
+
+def test_a_long_sweep_does_not_read_its_whole_state_for_each_trial(tmp_path, monkeypatch):
+    listed, list_keys = Counter(), FolderStore.list
+    monkeypatch.setattr(FolderStore, "list", lambda store, folder: listed.update([folder]) or list_keys(store, folder))
+    monkeypatch.setattr(tasks, "SURVEY_SHARE", 1e-9)  # As if that took long.
+    search = {"strategy": "random", "trials": 20}
+    work(begin(tmp_path, tiny(optimizer=RANGE, train={"epochs": 1, "batch_size": 2000}, search=search)))
+    assert max(listed.values()) < 10
+
+
+def test_a_sampler_learns_from_the_best_and_the_latest_of_a_long_history():
+    history = [optuna.trial.create_trial(value=-abs(number - 100.0)) for number in range(1000)]
+    _, known = sampling._sampler("tpe", 0, history)
+    assert sorted(map(history.index, known[:25])) == sorted(map(history.index, history[88:113]))
+    assert known[25:] == history[-175:]
+
+
+def test_the_winners_curvature_is_that_of_its_hessian(tmp_path):
+    tree = tiny(model={"name": "mlp", "depth": 1, "width": 3, "activation": "tanh"}, optimizer={})
+    found = concluded(tmp_path, tree)["best"]["curvature"]
+    sweep = Sweep(FolderStore(tmp_path))
+    network = Network(sweep.trials()[0].recipe, sweep.header.data.shape, tmp_path)
+    network.body.load_state_dict(load_file(tmp_path / "model" / "0.safetensors"))
+    train, rows = images_of(prepared("digits").dataset, "train", torch.device("cpu")), np.arange(int(found["images"]))
+    sizes = {name: parameter.shape for name, parameter in network.named_parameters()}
+
+    def loss(point):
+        parts = point.split([size.numel() for size in sizes.values()])
+        parameters = {name: part.view(size) for (name, size), part in zip(sizes.items(), parts, strict=True)}
+        logits = torch.func.functional_call(network, parameters, train.take(rows))
+        return torch.nn.functional.cross_entropy(logits, torch.from_numpy(train.labels[rows]))
+
+    point = torch.nn.utils.parameters_to_vector(network.parameters()).detach()
+    gradient, hessian = torch.func.grad(loss)(point), torch.func.hessian(loss)(point)
+    assert found["gradient_norm"] == pytest.approx(gradient.norm().item(), rel=1e-4)
+    assert found["top_eigenvalue"] == pytest.approx(torch.linalg.eigvalsh(hessian)[-1].item(), rel=0.02)
+    assert found["optimal_step"] == pytest.approx((gradient @ gradient / (gradient @ hessian @ gradient)).item(), 1e-3)
 
 
 def test_best_yaml_gives_the_winners_weights(tmp_path):

@@ -3,7 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spotsweep.errors import BadInput
+from spotsweep.hashing import digest
 from spotsweep.spec import space
+from spotsweep.spec.fingerprint import naming_settings
 from spotsweep.spec.load import load
 from spotsweep.spec.spec import Spec
 from support import ROOT
@@ -119,3 +121,22 @@ def test_a_stored_spec_is_the_same_sweep(path):
 @pytest.mark.parametrize("url", ["postgresql://me:s3@cret@db/x", "postgresql://me@db/x?password=s3cret&a=1"])
 def test_a_stored_spec_has_no_password(read, url):
     assert "cret" not in str(read(BASE, f"search.storage={url}").tree)
+
+
+@pytest.mark.parametrize(
+    ("sections", "name"),
+    [
+        ({}, "210e985a0fcce09c"),
+        ({"train": {"compile": False}, "search": {"stall_minutes": 3}}, "210e985a0fcce09c"),
+        ({"train": {"choice": [{"epochs": 1}, {"epochs": 2}]}}, "93eb9532aac08c33"),
+        ({"train": {"cuda_graph": {"choice": [True, False]}}}, "4cc156279ab8766e"),
+    ],
+)
+def test_keys_that_are_added_with_defaults_change_no_schedules_names(sections, name):
+    """The names are those that version 0.2.0 gave."""
+    assert digest(naming_settings(Spec({"data": {"source": "digits"}, **sections}).identity)) == name
+
+
+def test_a_newer_key_that_is_set_makes_another_sweep():
+    plain, compiled = (Spec({"data": {"source": "digits"}, "train": {"compile": on}}).identity for on in (False, True))
+    assert naming_settings(plain) != naming_settings(compiled)

@@ -1,6 +1,5 @@
 """Decoding each image once."""
 
-import hashlib
 import json
 import os
 import sqlite3
@@ -17,7 +16,7 @@ from spotsweep.data.decode import Unreadable, decode, load, open_image, resize, 
 from spotsweep.data.listing import Item
 from spotsweep.data.shelf import cache_folder
 from spotsweep.errors import SweepError
-from spotsweep.hashing import digest
+from spotsweep.hashing import digest, image_hash
 from spotsweep.home import home
 from spotsweep.locks import holding
 
@@ -110,27 +109,23 @@ class Cache:
             pixels, area, pixel_hash = _decode_and_hash(source, self.size, self._fit)
         except (Unreadable, OSError) as error:
             return getattr(error, "strerror", None) or str(error)
-        identity, data = _hash(source), pixels.tobytes()
-        return item.stamp, identity, _hash(data), pixels.shape[2], area, pixel_hash is None, pixel_hash, data
+        identity, data = image_hash(source), pixels.tobytes()
+        return item.stamp, identity, image_hash(data), pixels.shape[2], area, pixel_hash is None, pixel_hash, data
 
 
 def _decode_and_hash(source: bytes | np.ndarray, size: tuple[int, int], fit: str) -> tuple[np.ndarray, int, str | None]:
     """The resized pixels; and at full size their number and, unless the source is a JPEG, their hash."""
     if isinstance(source, np.ndarray) and source.ndim == 2:
-        return decode(source, size, fit), source.size, _hash(source)
+        return decode(source, size, fit), source.size, image_hash(source)
     opened = open_image(source)
     area = opened.width * opened.height
     image = load(opened, size)
-    pixel_hash = None if isinstance(opened, JpegImageFile) else _hash(to_pixels(image))
+    pixel_hash = None if isinstance(opened, JpegImageFile) else image_hash(to_pixels(image))
     return to_pixels(resize(image, size, fit)), area, pixel_hash
 
 
 def _hash_at_full_size(image: Decoded) -> str | None:
     try:
-        return _hash(to_pixels(load(open_image(image.item.load()))))
+        return image_hash(to_pixels(load(open_image(image.item.load()))))
     except (Unreadable, OSError):  # It has changed since it was decoded, which the next run will see.
         return None
-
-
-def _hash(data: bytes | np.ndarray) -> str:
-    return hashlib.sha256(data if isinstance(data, bytes) else np.ascontiguousarray(data).data).hexdigest()[:24]

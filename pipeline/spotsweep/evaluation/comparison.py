@@ -1,6 +1,5 @@
 """Two finished models, paired, on images that neither was trained or chosen on."""
 
-import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from spotsweep.data.dataset import Manifest
 from spotsweep.data.listing import Item
 from spotsweep.evaluation.classifier import Classifier
 from spotsweep.evaluation.significance import PairedTest, Predictions, paired_test
+from spotsweep.hashing import image_hash
 from spotsweep.objective import Objective
 
 CHUNK = 256
@@ -113,7 +113,7 @@ def _find(wanted: set[str], items: list[Item]) -> Iterator[tuple[str, bytes | np
             image = item.load()
         except (OSError, LookupError, ValueError):  # Its file has gone, or is now another table.
             continue
-        identity = hashlib.sha256(image if isinstance(image, bytes) else image.tobytes()).hexdigest()[:24]
+        identity = image_hash(image)
         if identity in wanted:
             wanted.remove(identity)
             yield identity, image

@@ -16,9 +16,8 @@ from spotsweep.evaluation.intervals import RESAMPLES, bootstrap, class_intervals
 from spotsweep.objective import Objective
 from spotsweep.records import Final, FinalOutcome, Trial
 from spotsweep.store import read
-from spotsweep.sweep import Sweep
+from spotsweep.sweep import RUNNERS_UP, Sweep
 
-RUNNERS_UP = 5
 SLOW_RESAMPLES = 200  # For the metrics that need the logits, and not just the decisions.
 
 

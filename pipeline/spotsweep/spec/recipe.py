@@ -139,7 +139,9 @@ class Train(Section):
         None, "Unless set, 128; 32 for a pretrained model or under 5,000 images. `full` accumulates the whole split."
     )
     patience: Annotated[int, Field(ge=0)] | None = setting(
-        5, "Stop when validation has not improved for more epochs than this. `null` turns early stopping off."
+        5,
+        "Stop when neither the validation score nor its loss has improved for more epochs than this, after the "
+        "warm-up. `null` turns early stopping off.",
     )
     device: Literal["auto", "cpu", "cuda", "mps"] = setting("auto", "`auto` takes CUDA, then MPS, then the CPU.")
     cuda_graph: bool = setting(

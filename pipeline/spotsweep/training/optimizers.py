@@ -71,9 +71,13 @@ def _optimizer(settings: recipe.Optimizer, groups: list[dict[str, Any]], lr: flo
     return sgd
 
 
+def warmup_steps(settings: recipe.Optimizer, steps: int) -> int:
+    return int(settings.warmup * steps)
+
+
 def lr_factor(settings: recipe.Optimizer, step: int, steps: int) -> float:
     """The share of the peak rate at a step, counted from 0."""
-    rising = int(settings.warmup * steps)
+    rising = warmup_steps(settings, steps)
     if step < rising:
         return (step + 1) / (rising + 1)
     gone = (step - rising) / (steps - rising)

@@ -24,8 +24,9 @@ from spotsweep.training.features import Features, can_reuse_features
 from spotsweep.training.graph import GraphedStep
 from spotsweep.training.images import Images, cut, to_float
 from spotsweep.training.network import Network
-from spotsweep.training.optimizers import lr_factor
+from spotsweep.training.optimizers import lr_factor, warmup_steps
 from spotsweep.training.stepper import Stepper
+from spotsweep.training.stopping import best_epoch, has_stalled, leads_beyond_noise
 from spotsweep.watchdog import heartbeat
 
 SMALL_DATA = 5_000
@@ -83,8 +84,9 @@ class Run:
         self._log = log
 
         self.progress = Progress()
-        self.kept: dict[str, Tensor] = {}  # The best epoch's weights.
+        self.kept: dict[str, Tensor] = {}  # The best epoch's weights; in the end, the last's if it is as good.
         self.kept_logits = torch.empty(0)  # And its validation logits.
+        self._keeps_last = False
 
     @cached_property
     def _graphed(self) -> GraphedStep | None:
@@ -102,16 +104,17 @@ class Run:
 
     @property
     def best(self) -> int:
-        """The kept epoch's index. The loss decides between equal scores, which a small validation split often gives."""
-        merits = [(epoch["merit"], -epoch["val_loss"]) for epoch in self.progress.curve]
-        return merits.index(max(merits))
+        """The kept epoch's index."""
+        curve = self.progress.curve
+        return len(curve) - 1 if self._keeps_last else best_epoch(curve)
 
     @property
     def done(self) -> bool:
-        merits, train = [epoch["merit"] for epoch in self.progress.curve], self._recipe.train
-        stale = len(merits) - 1 - int(np.argmax(merits)) if merits else 0
-        impatient = train.patience is not None and stale > train.patience
-        return self.progress.diverged or len(merits) >= train.epochs or impatient
+        curve, train = self.progress.curve, self._recipe.train
+        if self.progress.diverged or len(curve) >= train.epochs:
+            return True
+        warmup_epochs = math.ceil(warmup_steps(self._recipe.optimizer, self._steps * train.epochs) / self._steps)
+        return train.patience is not None and has_stalled(curve, train.patience, warmup_epochs)
 
     def advance(self, should_pause: Callable[[], bool]) -> bool:
         """Train until the epoch ends, and return True, or until asked to pause."""
@@ -187,6 +190,8 @@ class Run:
             "time": time.time(),
         }
         self.progress = Progress(curve=[*progress.curve, epoch])
+        if self.done and self.best < len(progress.curve):
+            self._keeps_last = not leads_beyond_noise(self.kept_logits.numpy(), logits.numpy(), self._merit)
         if self.best == len(progress.curve):
             self.kept = {key: value.to("cpu", copy=True) for key, value in self.network.trained().state_dict().items()}
             self.kept_logits = logits

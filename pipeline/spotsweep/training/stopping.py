@@ -6,7 +6,7 @@ import numpy as np
 
 Curve = list[dict[str, float]]  # Each epoch's `merit`, of which more is better, and its `val_loss`.
 
-NOISE_DEVIATIONS = 2.0
+NOISE_DEVIATIONS = 1.5  # docs/methods.md compares this with other values.
 SWAPS = 24
 
 

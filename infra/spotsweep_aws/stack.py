@@ -12,6 +12,7 @@ from spotsweep_aws.errors import BadSetup, CloudError
 
 TEMPLATE = Path(__file__).with_name("template.yaml")
 REVISION = 2
+OUR_PREFIXES = ("sweeps/", "schedules/", "spotsweep-cache/")  # In the bucket.
 GPU_TYPES = ["g6.xlarge", "g5.xlarge", "g4dn.xlarge"]  # A new VPC takes the zones that offer most of these.
 
 
@@ -71,21 +72,37 @@ def deploy(aws: Aws, name: str, changes: dict[str, str], tags: dict[str, str]) -
 
 
 def destroy(aws: Aws, stack: Stack, *, delete_data: bool) -> None:
+    """The key always stays, because nothing can list what else has been encrypted with it."""
     holders = aws.client("iam").list_entities_for_policy(PolicyArn=stack.outputs["RunnerPolicy"])
     names = [each[f"{kind}Name"] for kind in ("User", "Group", "Role") for each in holders[f"Policy{kind}s"]]
     if others := set(names) - {stack.outputs.get("RunRole", "").rpartition("/")[2]}:
         raise BadSetup(f"IAM keeps a policy that is in use. Detach the runner policy from {', '.join(sorted(others))}.")
+    if delete_data:
+        _refuse_other_data(aws, stack.outputs["Bucket"])
     aws.client("cloudformation").delete_stack(StackName=stack.name)
     if _settled(aws, stack.name):
         raise CloudError(f"The stack {stack.name} could not be deleted: {_first_failure(aws, stack.name)}")
     if delete_data:
-        s3, bucket = aws.client("s3"), stack.outputs["Bucket"]
-        while objects := s3.list_objects_v2(Bucket=bucket).get("Contents"):
+        _delete_bucket(aws, stack.outputs["Bucket"])
+
+
+def _refuse_other_data(aws: Aws, bucket: str) -> None:
+    top = aws.each("s3", "list_objects_v2", "[CommonPrefixes[].Prefix, Contents[].Key][]", Bucket=bucket, Delimiter="/")
+    if others := sorted(set(top) - set(OUR_PREFIXES)):
+        raise BadSetup(
+            f"--delete-data: s3://{bucket} also holds {', '.join(others[:5])}, which spotsweep did not write. "
+            "Move or delete that first, or leave --delete-data out."
+        )
+
+
+def _delete_bucket(aws: Aws, bucket: str) -> None:
+    s3 = aws.client("s3")
+    for prefix in OUR_PREFIXES:
+        while objects := s3.list_objects_v2(Bucket=bucket, Prefix=prefix).get("Contents"):
             reply = s3.delete_objects(Bucket=bucket, Delete={"Objects": [{"Key": each["Key"]} for each in objects]})
             if errors := reply.get("Errors"):
                 raise CloudError(f"The bucket {bucket} could not be emptied: {errors[0]['Message']}")
-        s3.delete_bucket(Bucket=bucket)
-        aws.client("kms").schedule_key_deletion(KeyId=stack.outputs["Key"], PendingWindowInDays=7)
+    s3.delete_bucket(Bucket=bucket)
 
 
 def _describe(aws: Aws, name: str) -> dict[str, Any] | None:

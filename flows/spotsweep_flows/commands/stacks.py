@@ -82,7 +82,7 @@ def destroy(
     on: Account = "aws",
     stack: StackName = "spotsweep",
     region: Region = None,
-    delete_data: Annotated[bool, Parameter(help="Also delete the bucket, with all its sweeps, and the key.")] = False,
+    delete_data: Annotated[bool, Parameter(help="Also delete the bucket, with all its sweeps.")] = False,
 ) -> None:
     with deployed(on, region, stack) as (aws, found):
         if running := [each["InstanceId"] for each in reaper.instances(aws, found)]:
@@ -91,5 +91,12 @@ def destroy(
         if left := volumes_of(aws, found):
             raise BadInput(f"EC2 has not yet let go of {', '.join(left)}. Try again in a minute.")
         stacks.destroy(aws, found, delete_data=delete_data)
-    kept = f"Its bucket, {found.outputs['Bucket']}, and its key ($1 a month) are kept."
-    say(f"Removed {stack}. {'Its key will be deleted in 7 days.' if delete_data else kept}")
+    bucket, key = found.outputs["Bucket"], found.outputs["Key"]
+    if not delete_data:
+        say(f"Removed {stack}. Its bucket, {bucket}, and its key ($1 a month) are kept.")
+        return
+    say(
+        f"Removed {stack} and its bucket. Its key ($1 a month) is kept, because whatever else it encrypts could not be "
+        "read without it: snapshots, say, or models that spotsweep 0.2.0 sent to MLflow's S3 store. "
+        f"Once nothing needs it, run:\n  aws kms schedule-key-deletion --region {aws.region} --key-id {key}"
+    )

@@ -19,14 +19,17 @@ class Timing:
     poll: float = 10
     visible: float = 300  # For a new resource to show in replies.
     shortest_launch: float = 600  # Less would all go to booting.
+    useful_launch: float = 1800  # The budget is shared out only while each instance gets this long.
     boot: float = 1800  # For the worker to start, pulling the image included.
     impaired: float = 300  # For a machine that fails its status checks to recover.
+    silent: float = 600  # For a machine's next heartbeat.
     shutdown: float = 120  # For a machine to save its work and go.
     volume_linger: float = 1800  # For a volume to outlive its deadline, so that a relaunch can take it over.
     capacity: float = 1800  # To wait for some.
     outage: float = 1800  # To wait for a network that is down.
     now: Callable[[], float] = time.time
     sleep: Callable[[float], None] = time.sleep
+    wait: Callable[[threading.Event, float], bool] = threading.Event.wait
 
 
 class Aws:

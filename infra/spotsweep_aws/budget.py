@@ -40,11 +40,20 @@ def running_seconds(launches: list[Launch], now: float) -> float:
     return total
 
 
+def useful_instances(dollars: float, price: float, timing: Timing) -> int:
+    """How many instances the money can run for long enough to be worth booting."""
+    return max(0, int(3600 * dollars / price / timing.useful_launch))
+
+
 def allowance(budget: Budget, launches: list[Launch], price: float, volume_price: float, timing: Timing) -> float:
     """Seconds until the next launch's deadline: what its share of the unreserved money buys at the worst price."""
     now = timing.now()
     free = budget.dollars - sum(cost(launch, now, worst=True) for launch in launches)
-    share = free / max(1, budget.instances - sum(not launch.end for launch in launches))
+    running = sum(launch.is_running(now) for launch in launches)
+    sharers = min(max(1, budget.instances - running), useful_instances(free, price + volume_price, timing))
+    if running and not sharers:  # What is left is better kept for when they have ended.
+        return 0
+    share = free / max(1, sharers)
     affordable = (3600 * share - volume_price * timing.volume_linger) / (price + volume_price)
     if affordable < SHORTEST_BILL:
         return 0
@@ -54,7 +63,7 @@ def allowance(budget: Budget, launches: list[Launch], price: float, volume_price
 def spending(launches: list[Launch], now: float) -> dict[str, Any]:
     return {
         "launches": sum(launch.instance is not None for launch in launches),
-        "running": sum(not launch.end and now < launch.order.stopped_by and not launch.stopped for launch in launches),
+        "running": sum(launch.is_running(now) for launch in launches),
         "interruptions": sum(bool(launch.end and launch.end.reason == "reclaimed") for launch in launches),
         "cost_usd": round(sum(cost(launch, now) for launch in launches), 4),
         "hours": round(running_seconds(launches, now) / 3600, 4),

@@ -32,11 +32,14 @@ class Launcher:
         """Reserve and send orders until one is taken."""
         site = self._site
         self._ladder = self._ladder or ladder(site.aws, site.stack, plan.types, home_zone)
+        progress = site.work.progress()
         while self._ladder:
+            if self._ledger.is_cancelled():
+                return
             order = write_order(plan, site.stack, site.folder, self._slot, self._ladder[0], launches, self._timing)
             if order is None:
                 self._ladder.pop(0)
-            elif not self._ledger.record(len(launches), "order", order):
+            elif not self._ledger.record(len(launches), "order", order.model_copy(update={"progress": progress})):
                 return  # Another slot has reserved money since we looked.
             else:
                 self.send(Launch(number=len(launches), order=order))
@@ -47,8 +50,11 @@ class Launcher:
 
     def _end_pass(self, plan: Plan, launches: list[Launch]) -> None:
         refusals, self._refusals, now = self._refusals, [], self._timing.now()
+        self.next_pass = now + self._timing.capacity / PASSES
         if not refusals:
-            self.out_of_budget, self.plan = True, None
+            # An instance that ends early, or ran at a spot price, gives back some of the money that it reserved.
+            if all(each.end or now > each.order.stopped_by for each in launches):
+                self.stop_for_budget()
             return
         # Instances that run, or have only just ended, count against the quota.
         ours = any(each.instance and (not each.end or now < each.end.at + self._timing.visible) for each in launches)
@@ -62,7 +68,10 @@ class Launcher:
             self.plan = None
             if all(each.end for each in launches):
                 raise CloudError(f"EC2 has had no {' or '.join(names)} to give. Add other types, or run again later.")
-        self.next_pass = now + self._timing.capacity / PASSES
+
+    def stop_for_budget(self) -> None:
+        self.out_of_budget = True
+        self.plan = None
 
     def send(self, launch: Launch, *, patient: bool = True) -> None:
         """Send an order, or send it again: its token makes EC2 answer with the same instance."""

@@ -17,6 +17,8 @@ Reason = Literal["refused", "drained", "deadline", "reclaimed", "stopped", "lost
 class Folder(Protocol):
     def get(self, key: str) -> bytes | None: ...
 
+    def put(self, key: str, data: bytes) -> None: ...
+
     def create(self, key: str, data: bytes) -> bool: ...
 
     def list(self, folder: str, after: str = "") -> dict[str, str]: ...
@@ -39,6 +41,7 @@ class Order(BaseModel):
     volume_price: float  # Dollars an hour.
     tags: dict[str, str]
     request: dict[str, Any]
+    progress: str | None = None  # How far the sweep had got.
 
 
 class Volume(BaseModel):
@@ -78,6 +81,9 @@ class Launch(BaseModel):
     def machine(self) -> str:
         return machine_name(self.number)
 
+    def is_running(self, now: float) -> bool:
+        return not (self.end or self.exit or self.stopped) and now < self.order.stopped_by
+
     @property
     def may_have_a_volume(self) -> bool:
         return bool(self.instance and not self.released)
@@ -112,6 +118,17 @@ class Ledger:
         """Those that may still have an instance, or a volume."""
         unsettled = (each for each in self.launches() if not each.end or (volumes and each.may_have_a_volume))
         return {launch.order.slot for launch in unsettled}
+
+    def is_cancelled(self) -> bool:
+        return self.folder.get("cancel") is not None
+
+    def beat(self, number: int) -> None:
+        """For a worker, to show that its machine has not hung."""
+        self.folder.put(f"heartbeats/{machine_name(number)}", uuid.uuid4().hex.encode())
+
+    def heartbeat(self, number: int) -> bytes | None:
+        """A token that changes with each beat."""
+        return self.folder.get(f"heartbeats/{machine_name(number)}")
 
     def record(self, number: int, fact: str, value: BaseModel | str | float) -> bool:
         """False when another controller has recorded it first."""

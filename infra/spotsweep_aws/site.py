@@ -13,6 +13,9 @@ class Work(Protocol):
     def is_waiting(self) -> bool:
         """Whether there is a task that no machine holds."""
 
+    def progress(self) -> str:
+        """A token that changes whenever the sweep gets further."""
+
     def machine_ended(self, machine: str) -> None: ...
 
 

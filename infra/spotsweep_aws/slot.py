@@ -4,11 +4,13 @@
 a second controller can run it at the same time.
 """
 
-from typing import Any
+from collections import defaultdict
+from typing import Any, NoReturn
 
 from spotsweep_aws import deadman
 from spotsweep_aws.endings import ending
 from spotsweep_aws.errors import CloudError, ignoring, is_logged_out, is_new_role, is_transient
+from spotsweep_aws.health import MAX_FRUITLESS, Watchdog, fruitless, had_time_to_work
 from spotsweep_aws.launcher import Launcher
 from spotsweep_aws.ledger import End, Exit, Launch, Reason
 from spotsweep_aws.offers import spot_prices
@@ -16,9 +18,13 @@ from spotsweep_aws.orders import Plan
 from spotsweep_aws.site import Site
 from spotsweep_aws.volumes import Volumes
 
-MAX_CRASHES = 3
 LOG_LINES = 20
 WORDS = {"drained": "no work was left", "reclaimed": "EC2 took it back", "deadline": "its share of the budget ran out"}
+CAUSES = {
+    "drained": "its worker exited with work left.",
+    "deadline": "its share of the budget ran out.",
+    "lost": "it disappeared, and EC2 gives no cause.",
+}
 
 
 class Slot:
@@ -29,7 +35,7 @@ class Slot:
         self._error: Exception | None = None
         self._failing_since: float | None = None
         self._armed: set[str] = set()
-        self._crashes = 0
+        self._watchdogs: dict[int, Watchdog] = defaultdict(lambda: Watchdog(site))
 
     @property
     def out_of_budget(self) -> bool:
@@ -66,7 +72,7 @@ class Slot:
         return next((each for each in launches if each.order.slot == self._number and not each.end), None)
 
     def _step(self) -> bool:
-        is_ending, launcher = bool(self._error or self._ledger.folder.get("cancel")), self._launcher
+        is_ending, launcher = bool(self._error or self._ledger.is_cancelled()), self._launcher
         launches = self._ledger.launches()
         ended = [each for each in launches if each.order.slot == self._number and each.end]
         if (launch := self._open_launch(launches)) and launch.instance:
@@ -105,17 +111,12 @@ class Slot:
             self._terminate(launch, "lost")
         elif not launch.booted and now > (launch.attached or launch.answered or order.at) + timing.boot:
             self._terminate(launch, "failed" if launch.attached else "lost", "its worker did not start in time.")
-        elif launch.booted and self._has_hung(launch):
-            self._terminate(launch, "crashed", "it has hung, by EC2's status checks.")
+        elif launch.booted and (hang := self._watchdogs[launch.number].hang(launch)):
+            self._terminate(launch, "crashed", hang)
         else:
             self._arm(launch)
             if state == "running" and not launch.attached and self._volumes.attach(launch, earlier):
                 self._ledger.record(launch.number, "attached", now)
-
-    def _has_hung(self, launch: Launch) -> bool:
-        path = "InstanceStatuses[].*[].Details[?Status == 'failed'][].ImpairedSince"  # Its own, its host's, its disks'.
-        failing = self._aws.each("ec2", "describe_instance_status", path, InstanceIds=[launch.instance])
-        return any(self._timing.now() > since.timestamp() + self._timing.impaired for since in failing)
 
     def _terminate(self, launch: Launch, reason: Reason, message: str = "") -> None:
         with ignoring("InvalidInstanceID.NotFound"):  # It is too new to be found, which is far from gone.
@@ -131,10 +132,27 @@ class Slot:
         deadman.disarm(self._aws, self._site.stack, str(launch.instance))
         self._ledger.record(number, "end", End(**end.model_dump(), price=price))
         self._site.say(f"{launch.instance} has ended: {WORDS.get(end.reason, end.reason)}.")
-        self._crashes += end.reason == "crashed" or (end.reason == "lost" and not launch.booted)
-        if end.reason == "failed" or self._crashes >= MAX_CRASHES:
-            cause = end.message or "it ended before its worker started."
-            raise CloudError(f"The instance {launch.instance} failed: {cause}\n{self._log_tail(launch)}".strip())
+        if end.reason == "failed":
+            self._fail(launch, f"The instance {launch.instance} failed: {end.message}")
+        if launch.instance in self._armed:  # One that ended before this run began is no reason to stop it.
+            self._check_progress(launch, end)
+
+    def _check_progress(self, launch: Launch, end: Exit) -> None:
+        """Give up if another launch would only end as the last ones did."""
+        wasted = [each.number for each in fruitless(self._ledger.launches(), self._site.work.progress())]
+        if launch.number not in wasted or not self._site.work.is_waiting():
+            return
+        if end.reason == "deadline" and not had_time_to_work(launch, self._timing):
+            self._launcher.stop_for_budget()
+        elif end.reason == "deadline" or len(wasted) >= MAX_FRUITLESS:  # After a deadline, the next is shorter still.
+            count = f"{len(wasted)} launches have" if len(wasted) > 1 else "A launch has"
+            cause = end.message or CAUSES.get(end.reason, end.reason)
+            self._fail(
+                launch, f"{count} made no progress, so no more are made. {launch.instance} was the last: {cause}"
+            )
+
+    def _fail(self, launch: Launch, message: str) -> NoReturn:
+        raise CloudError(f"{message}\n{self._log_tail(launch)}".strip())
 
     def _log_tail(self, launch: Launch) -> str:
         text = (self._ledger.folder.get(f"logs/{launch.machine}.log") or b"").decode(errors="replace")

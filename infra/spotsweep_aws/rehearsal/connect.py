@@ -11,7 +11,18 @@ from spotsweep_aws.account import Aws, Timing
 from spotsweep_aws.rehearsal.strict import Strict
 
 REGION = "us-east-1"
-TIMING = Timing(poll=0.4, visible=5, shortest_launch=5, boot=300, shutdown=4, volume_linger=600, capacity=30, outage=20)
+TIMING = Timing(
+    poll=0.4,
+    visible=5,
+    shortest_launch=5,
+    useful_launch=60,
+    boot=300,
+    silent=60,
+    shutdown=4,
+    volume_linger=600,
+    capacity=30,
+    outage=20,
+)
 
 
 def dummy_session() -> boto3.Session:

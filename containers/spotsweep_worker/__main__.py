@@ -72,7 +72,12 @@ def _work(store: S3Store, launch: Launch, disk: Path, needs_gpu: bool, is_told_t
         machines=config.cloud.instances,
         storage_url=get_secret(Aws.connect(), config.cloud.stack, sweep.header.id) if config.search.storage else None,
     )
-    is_cancelled = every(CANCEL_POLL_SECONDS, sweep.is_cancelled)
+
+    def check_in() -> bool:
+        Ledger(store).beat(launch.number)
+        return sweep.is_cancelled()
+
+    is_cancelled = every(CANCEL_POLL_SECONDS, check_in)
     return run_machine(job, lambda: is_told_to_stop() or is_cancelled())
 
 

@@ -1,8 +1,6 @@
 """EC2 instances as a sweep's machines, on AWS or in the rehearsal."""
 
-import json
 import math
-import os
 import re
 import threading
 import time
@@ -12,11 +10,12 @@ from functools import partial
 from typing import Any
 
 from spotsweep.errors import BadInput
+from spotsweep.hashing import digest
 from spotsweep.search.claims import Claims
 from spotsweep.spec.config import Cloud
 from spotsweep.sweep import Sweep
 from spotsweep_aws import budget, registry
-from spotsweep_aws.account import Aws
+from spotsweep_aws.account import Aws, Timing
 from spotsweep_aws.errors import is_logged_out
 from spotsweep_aws.ledger import Ledger
 from spotsweep_aws.offers import InstanceType, instance_types, machine_image
@@ -47,6 +46,12 @@ class SweepWork:
     def is_waiting(self) -> bool:
         return bool(self._claims.free(self._sweep.pending()))
 
+    def progress(self) -> str:
+        store = self._sweep.store
+        trials = sorted((trial.number, trial.state, trial.epochs) for trial in self._sweep.trials().values())
+        trained = [(number, state, epochs) for number, state, epochs in trials if epochs or state != "running"]
+        return digest(trained, list(store.list("checkpoints")), list(store.list("finals")))
+
     def machine_ended(self, machine: str) -> None:
         self._claims.declare_ended(machine, "ended")
 
@@ -73,11 +78,10 @@ class Instances:
         self._stack = find_stack(aws, self._cloud.stack)
         self._stack.check_revision()
         self._stopping, self._slots = threading.Event(), dict[int, Slot]()
+        self._plan: Plan | None = None
+        self._is_broke = False
         if inputs.written_storage and self._stack.parameters["Network"] == "private":
             raise BadInput("search.storage: workers in a private network cannot reach it. Deploy with --subnets.")
-        if self._on == "aws":
-            encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": self._stack.outputs["Key"]}
-            os.environ.setdefault("MLFLOW_S3_UPLOAD_EXTRA_ARGS", json.dumps(encryption))
 
     def address(self, given: str | None) -> str:
         """Of the sweep folder, where the instances may write."""
@@ -119,8 +123,8 @@ class Instances:
 
     def supervisors(self) -> Tasks:
         """One for each instance that there is work for, and for any that an earlier run has left."""
-        is_broke = bool(self._slots) and all(slot.out_of_budget for slot in self._slots.values())
-        is_over = is_broke or self._sweep.is_cancelled()
+        self._is_broke |= any(slot.out_of_budget for slot in self._slots.values())
+        is_over = self._is_broke or not self._plan or self._sweep.is_cancelled()
         wanted = 0 if is_over else min(self._cloud.instances, len(self._sweep.pending()))
         left = self._site.ledger.slots_in_use(volumes=not self._slots)  # A stuck volume gets one try.
         self._slots = {n: Slot(self._site, n, self._plan if n < wanted else None) for n in {*range(wanted), *left}}
@@ -129,10 +133,11 @@ class Instances:
         return {f"instance {number}": partial(self._supervise, slot) for number, slot in self._slots.items()}
 
     def _supervise(self, slot: Slot) -> None:
+        timing = self._aws.timing
         try:
             while not slot.step():
-                if self._stopping.wait(self._aws.timing.poll):
-                    return _stop(slot)
+                if timing.wait(self._stopping, timing.poll):
+                    return _stop(slot, timing)
         except Exception as error:
             if is_logged_out(error):
                 warn("The instances carry on until their work or their share of the budget runs out.")
@@ -142,26 +147,29 @@ class Instances:
     def stop(self) -> None:
         self._stopping.set()
 
+    def is_out_of_budget(self) -> bool:
+        return self._is_broke
+
     def spending(self) -> dict[str, Any] | None:
-        return {"on": self._on, **budget.spending(self._site.ledger.launches(), time.time())}
+        return {"on": self._on, **budget.spending(self._site.ledger.launches(), self._aws.timing.now())}
 
 
-def _stop(slot: Slot) -> None:
+def _stop(slot: Slot, timing: Timing) -> None:
     """Terminate its instance, and give the worker a moment to save its place."""
-    deadline, is_stopped = time.monotonic() + STOP_SECONDS, False
-    while time.monotonic() < deadline:
+    deadline, is_stopped = timing.now() + STOP_SECONDS, False
+    while timing.now() < deadline:
         with suppress(Exception):
             launch = slot.stop()
             is_stopped = not launch or bool(launch.stopped)
             if not launch or (is_stopped and (launch.exit or not launch.booted)):
                 return
-        time.sleep(0.2)
+        timing.sleep(0.2)
     if not is_stopped:
         warn("An instance may still be running. `spotsweep cancel` ends it; so does its deadline.")
 
 
 def release_all(site: Site) -> None:
-    """See every launch of a cancelled sweep out."""
+    """See every launch of a cancelled sweep out, unless a new run resumes it meanwhile."""
     slots = [Slot(site, number, None) for number in site.ledger.slots_in_use()]
-    while slots := [slot for slot in slots if not slot.step()]:
-        time.sleep(site.aws.timing.poll)
+    while (slots := [slot for slot in slots if not slot.step()]) and site.ledger.is_cancelled():
+        site.aws.timing.sleep(site.aws.timing.poll)

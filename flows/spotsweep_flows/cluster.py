@@ -103,5 +103,8 @@ class Cluster:
     def stop(self) -> None:
         self._stopping.set()
 
+    def is_out_of_budget(self) -> bool:
+        return time.time() >= self._wrap_up_at
+
     def spending(self) -> None:
         return None

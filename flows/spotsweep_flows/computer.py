@@ -27,12 +27,12 @@ class ThisComputer:
         self._is_working = False
 
     def start(self, sweep: Sweep) -> None:
-        if not sweep.pending():
+        self._wrap_up_at = wrap_up_at = time.time() + sweep.spec.config.search.max_seconds
+        if not sweep.pending() or sweep.is_cancelled():
             self.stop()
             return
         Claims(sweep.store).end_all_holders()
         name = f"local-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
-        wrap_up_at = time.time() + sweep.spec.config.search.max_seconds
         orders = [sweep.store.url, name, str(self._inputs.data.dataset.folder), wrap_up_at, self._inputs.storage_url]
         with suppress(BrokenPipeError):
             os.write(self._orders.fileno(), json.dumps(orders).encode() + b"\n")
@@ -58,6 +58,9 @@ class ThisComputer:
             self._process.wait(local.GRACE_SECONDS + 0.8 if self._is_working else 0)
         self._process.kill()
         self._process.wait()
+
+    def is_out_of_budget(self) -> bool:
+        return time.time() >= self._wrap_up_at
 
     def spending(self) -> None:
         return None

@@ -1,6 +1,7 @@
 """What a schedule runs each time that it fires."""
 
 import json
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -35,6 +36,7 @@ def firing(spec: str, on: On, out: str | None, stack: str) -> None:
 
 
 def _fire(spec: str, on: On, out: str | None, stack: str) -> None:
+    started = time.time()
     inputs = Inputs(fetch(spec, on, stack) / "sweep.yaml" if spec.startswith("s3://") else Path(spec), [], on)
     config, name = inputs.config, key_name(inputs.config.name)
     folder, bucket = Path(out) if out else home("schedules", name), None
@@ -50,6 +52,7 @@ def _fire(spec: str, on: On, out: str | None, stack: str) -> None:
         settings = naming_settings(inputs.spec.identity)
         identity = digest(settings, len(inputs.spec.plan), inputs.code, inputs.data.summary.hash)
         sweep = f"{name}-{identity[:10]}"
-        result = run_sweep(Request(inputs, folder / sweep, bucket and f"{bucket}/sweeps/{sweep}", promote=True))
+        address = bucket and f"{bucket}/sweeps/{sweep}"
+        result = run_sweep(Request(inputs, folder / sweep, address, promote=True, started=started))
     if result["status"] != "finished":
         raise SweepError(f"The sweep ended as {result['status']}.")

@@ -21,5 +21,8 @@ class Machines(Protocol):
     def stop(self) -> None:
         """Make the supervisors end within a few seconds, with their work saved."""
 
+    def is_out_of_budget(self) -> bool:
+        """Whether a limit on time or money has been reached."""
+
     def spending(self) -> dict[str, Any] | None:
         """The `cloud` of result.json."""

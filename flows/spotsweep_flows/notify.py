@@ -10,6 +10,7 @@ from spotsweep.errors import explain
 from spotsweep_flows.console import warn
 from spotsweep_flows.display import summary
 from spotsweep_flows.inputs import Inputs
+from spotsweep_flows.lock import Refused
 
 FIELDS = ("status", "best", "cloud", "mlflow")  # Of result.json.
 
@@ -31,9 +32,11 @@ def notifying(inputs: Inputs) -> Iterator[Callable[[dict[str, Any]], None]]:
 
     try:
         yield lambda result: post(summary(name, result), **{key: result[key] for key in FIELDS})
+    except Refused:
+        raise
     except Exception as error:
         post(f"The sweep {name} has failed: {explain(error)}", status="failed")
         raise
-    except BaseException:  # Ctrl-C, a shutdown, or Prefect ending a firing.
+    except BaseException:  # An early cancel, Ctrl-C, a shutdown, or Prefect ending a firing.
         post(f"The sweep {name} was cancelled.", status="cancelled")
         raise

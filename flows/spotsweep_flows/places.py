@@ -4,19 +4,41 @@ import json
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from spotsweep.data.shelf import cache_folder
+from spotsweep.errors import BadInput
 from spotsweep.hashing import digest
 from spotsweep.home import home
 from spotsweep.store import FolderStore, Store
-from spotsweep_flows.services import is_up
+from spotsweep_flows.services import up_since
 from spotsweep_flows.targets import ON_EC2, On, rehearsal_folder
 
 POINTER = "remote.json"  # In the local folder of a sweep that lives in S3.
+LOCK = ".lock"  # In the local folder of any sweep.
+
+
+@dataclass(frozen=True)
+class Pointer:
+    on: On
+    url: str | None
+    region: str | None
+
+    def save(self, folder: Store) -> None:
+        folder.put(POINTER, json.dumps({"format": 1, **asdict(self)}).encode())
+
+
+def read_pointer(folder: Store) -> Pointer | None:
+    if (data := folder.get(POINTER)) is None:
+        return None
+    with suppress(ValueError, TypeError, KeyError):
+        fields = json.loads(data)
+        if fields["on"] in get_args(On):
+            return Pointer(fields["on"], fields.get("url"), fields.get("region"))
+    raise BadInput(f"{folder.url}/{POINTER} is damaged, or is not spotsweep's. Give the sweep's s3:// address instead.")
 
 
 @dataclass(frozen=True)
@@ -33,9 +55,12 @@ class Place:
         from spotsweep_aws.budget import spending
         from spotsweep_aws.ledger import Ledger
 
-        cloud = {"on": self.on, **spending(Ledger(self.store).launches(), time.time())}
-        has_ended = self.on == "moto" and not is_up(rehearsal_folder())  # And its instances with it.
-        return cloud | {"running": 0} if has_ended else cloud
+        launches, now = Ledger(self.store).launches(), time.time()
+        cloud = {"on": self.on, **spending(launches, now)}
+        if self.on == "moto":  # Its instances end with the server that launched them.
+            since = up_since(rehearsal_folder())
+            cloud["running"] = sum(launch.is_running(now) and launch.order.at >= since for launch in launches)
+        return cloud
 
 
 @contextmanager
@@ -43,10 +68,10 @@ def opened(address: str, on: On = "aws", *, writing: bool = False) -> Iterator[P
     folder, region = None, None
     if not address.startswith("s3://"):
         folder = FolderStore(address)
-        if (pointer := folder.get(POINTER)) is None:
+        if not (pointer := read_pointer(folder)) or not pointer.url:
             yield Place(folder, "local", folder)
             return
-        address, on, region = map(json.loads(pointer).get, ("url", "on", "region"))
+        address, on, region = pointer.url, pointer.on, pointer.region
     if on == "moto" and not writing:  # Its buckets are on this disk, so it need not be started.
         yield Place(FolderStore(rehearsal_folder() / "buckets" / address.removeprefix("s3://")), on, folder)
         return

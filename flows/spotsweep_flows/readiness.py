@@ -2,7 +2,7 @@
 
 from spotsweep.spec.config import Cloud
 from spotsweep_aws import offers, registry
-from spotsweep_aws.budget import ADDRESS_PRICE
+from spotsweep_aws.budget import ADDRESS_PRICE, useful_instances
 from spotsweep_aws.quotas import check_quota
 from spotsweep_aws.stack import find_stack
 from spotsweep_flows.accounts import account
@@ -26,7 +26,10 @@ def check_cloud(cloud: Cloud, on: On) -> list[str]:
             image.engine()
             lines.append("The worker's image will be built and pushed first.")
         best = offers.ladder(aws, stack, types)[0]
-    hours = min(cloud.max_hours, cloud.max_cost_usd / cloud.instances / (best.price + ADDRESS_PRICE))
+    useful = useful_instances(cloud.max_cost_usd, best.ceiling + ADDRESS_PRICE, aws.timing)
+    if (instances := min(cloud.instances, max(1, useful))) < cloud.instances:
+        lines.append(f"cloud.max_cost_usd pays for about {instances} of the {cloud.instances} instances at once.")
+    hours = min(cloud.max_hours, cloud.max_cost_usd / instances / (best.price + ADDRESS_PRICE))
     return [
         *lines,
         f"The cheapest offer is {best}.",

@@ -18,7 +18,7 @@ from prefect.states import Cancelled, Completed, Failed, State
 from spotsweep.errors import first_line
 from spotsweep_flows.console import overheard_by, warn
 
-CANCEL_POLL_SECONDS = 5
+CANCEL_POLL_SECONDS = 2
 ENDINGS = {"cancelled": Cancelled, "failed": Failed}
 T = TypeVar("T")
 Result = dict[str, Any]
@@ -87,6 +87,7 @@ def _attending(on_cancel: Callable[[], None]) -> Iterator[None]:
             with suppress(Exception):
                 if client.read_flow_run(name).state_type in (StateType.CANCELLING, StateType.CANCELLED):
                     on_cancel()
+                    return  # A second request would cancel a run that has since resumed the sweep.
 
     threading.Thread(target=watch, daemon=True).start()
     try:

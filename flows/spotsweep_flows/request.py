@@ -1,8 +1,9 @@
 """What a run was asked to do, and where: the sweep's folder and its machines."""
 
-import json
+import time
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -11,8 +12,10 @@ from spotsweep.store import FolderStore, Store
 from spotsweep_flows.computer import ThisComputer
 from spotsweep_flows.console import say
 from spotsweep_flows.inputs import Inputs
+from spotsweep_flows.lock import Refused, check_in_place
 from spotsweep_flows.machines import Machines
-from spotsweep_flows.places import POINTER, results_folder
+from spotsweep_flows.places import Pointer, read_pointer, results_folder
+from spotsweep_flows.presence import announce
 from spotsweep_flows.targets import ON_EC2, On
 
 
@@ -23,6 +26,7 @@ class Request:
     address: str | None = None  # In S3. Unless given, a cloud sweep gets a new one.
     interrupt: int = 0
     promote: bool = False
+    started: float = field(default_factory=time.time)  # A cancel from then on is meant for this run.
 
     @classmethod
     def of(cls, inputs: Inputs, out: str | None, interrupt: int = 0, promote: bool = False) -> Self:
@@ -34,14 +38,21 @@ class Request:
             raise BadInput("--out: a local sweep needs a local folder. Add --on aws, or give one.")
         return cls(inputs, results_folder(out), out.rstrip("/"), interrupt, promote)
 
+    @cached_property
+    def results(self) -> FolderStore:
+        return FolderStore(self.folder)
+
+    def check_folder(self) -> None:
+        check_in_place(self.folder)
+
     def open(self, lock: int, resources: ExitStack) -> tuple[Store, Machines]:
         inputs, (held_on, held_address) = self.inputs, _holdings(self.folder)
         address = self.address or held_address
         if held_on not in (None, _held_as(inputs.on, address)) or held_address not in (None, address):
-            raise BadInput(f"{self.folder} holds a sweep that runs --on {held_on}. Choose another --out.")
+            raise Refused(f"{self.folder} holds a sweep that runs --on {held_on}. Choose another --out.")
         if address or inputs.on in ON_EC2:
             return self._open_in_s3(address, resources)
-        return FolderStore(self.folder), ThisComputer(inputs, lock) if inputs.on == "local" else _cluster(inputs)
+        return self.results, ThisComputer(inputs, lock) if inputs.on == "local" else _cluster(inputs)
 
     def _open_in_s3(self, address: str | None, resources: ExitStack) -> tuple[Store, Machines]:
         from spotsweep_aws.s3 import S3Store
@@ -55,10 +66,11 @@ class Request:
         else:
             machines = Instances(aws, self.inputs)
             address = machines.address(address)
-        pointer = {"format": 1, "on": on, "url": address, "region": aws.session.region_name}
-        FolderStore(self.folder).put(POINTER, json.dumps(pointer).encode())
+        store = S3Store(address, aws)
+        announce(store, self.results)
+        Pointer(on, address, aws.session.region_name).save(self.results)
         say(f"The sweep lives in {address}")
-        return S3Store(address, aws), machines
+        return store, machines
 
 
 def _cluster(inputs: Inputs) -> Machines:
@@ -70,8 +82,9 @@ def _cluster(inputs: Inputs) -> Machines:
 def _holdings(folder: Path) -> tuple[str | None, str | None]:
     """Where the sweep that a folder already holds runs, and its address if it lives in S3."""
     store = FolderStore(folder)
-    pointer = json.loads(store.get(POINTER) or "{}")
-    return "local" if store.get("sweep.json") else pointer.get("on"), pointer.get("url")
+    if pointer := read_pointer(store):
+        return pointer.on, pointer.url
+    return "local" if store.get("sweep.json") else None, None
 
 
 def _held_as(on: On, address: str | None) -> str:

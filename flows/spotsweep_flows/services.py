@@ -1,5 +1,6 @@
 """Servers on loopback that commands share, and that end with the last of them, even if that one is killed."""
 
+import math
 import os
 import signal
 import socket
@@ -31,9 +32,10 @@ def service(kind: str, folder: Path) -> Iterator[str]:
                 process.wait(0.5)
 
 
-def is_up(folder: Path) -> bool:
+def up_since(folder: Path) -> float:
+    """When the server started; infinity if none is running."""
     with holding(folder / "start.lock"):  # Or looking would keep another command from starting it.
-        return is_held(folder / "alive.lock")
+        return (folder / "url").stat().st_mtime if is_held(folder / "alive.lock") else math.inf
 
 
 def _start(kind: str, folder: Path, alive: int) -> subprocess.Popen[bytes]:

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
+from spotsweep.errors import SweepError
+
 
 class Store(Protocol):
     """Keys to bytes. A write is atomic and durable, and every later read sees it."""
@@ -71,6 +73,7 @@ class FolderStore:
     def __init__(self, root: Path | str) -> None:
         self.root = Path(root).absolute()
         self.url = str(self.root)
+        self._inode = self._current_inode()
 
     def get(self, key: str) -> bytes | None:
         try:
@@ -106,11 +109,25 @@ class FolderStore:
     def delete(self, key: str) -> None:
         (self.root / key).unlink(missing_ok=True)
 
+    def _current_inode(self) -> int | None:
+        return self.root.stat().st_ino if self.root.is_dir() else None
+
+    def _make_folder(self, folder: Path) -> None:
+        """Make the root only if it was never there, so that one which is moved or deleted does not grow back."""
+        if self._inode is None:
+            self.root.mkdir(parents=True, exist_ok=True)
+            self._inode = self._current_inode()
+        if self._current_inode() != self._inode:
+            raise SweepError(f"{self.root} was moved or deleted while it was in use.")
+        path = self.root
+        for part in folder.relative_to(self.root).parts:
+            (path := path / part).mkdir(exist_ok=True)
+
     @contextmanager
     def _staged(self, key: str, data: bytes) -> Iterator[Path]:
         staged, folder = self.root / self.STAGING / uuid.uuid4().hex, (self.root / key).parent
-        staged.parent.mkdir(parents=True, exist_ok=True)
-        folder.mkdir(parents=True, exist_ok=True)
+        self._make_folder(staged.parent)
+        self._make_folder(folder)
         try:
             with staged.open("wb") as file:
                 file.write(data)

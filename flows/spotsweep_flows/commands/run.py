@@ -2,14 +2,17 @@
 
 import signal
 import sys
+import time
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Annotated
 
 from cyclopts import Parameter
 from cyclopts.types import NonNegativeInt
 
 from spotsweep_flows.commands.options import Overrides, SweepFile, Target
-from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.prefect_client import quieten_prefect
+from spotsweep_flows.presence import starting
 
 EXIT_CODES = {"finished": 0, "budget": 3, "cancelled": 1}
 
@@ -24,15 +27,21 @@ def run(
     interrupt: Annotated[NonNegativeInt, Parameter(help="On moto, reclaim this many instances.")] = 0,
     promote: Annotated[bool, Parameter(help="Make the model MLflow's champion if it beats the present one.")] = False,
 ) -> int:
+    started = time.time()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
         signal.signal(number, _keep_interrupting)
     try:
-        inputs = Inputs(spec, overrides, on)
-        quieten_prefect()
-        from spotsweep_flows.request import Request  # Only now, so that a mistake in the file comes back at once.
-        from spotsweep_flows.running import run_sweep
+        with ExitStack() as startup:
+            startup.enter_context(starting())  # Before any slow import, so that `cancel` knows to wait for us.
+            from spotsweep_flows.inputs import Inputs
 
-        return EXIT_CODES[run_sweep(Request.of(inputs, out, interrupt, promote))["status"]]
+            inputs = Inputs(spec, overrides, on)
+            quieten_prefect()
+            from spotsweep_flows.request import Request  # Only now, so that a mistake in the file comes back at once.
+            from spotsweep_flows.running import run_sweep
+
+            request = replace(Request.of(inputs, out, interrupt, promote), started=started)
+            return EXIT_CODES[run_sweep(request, on_open=startup.close)["status"]]
     except KeyboardInterrupt:
         print("\nStopped. Run the same command again to resume.", file=sys.stderr)
         return 1

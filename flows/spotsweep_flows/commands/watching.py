@@ -2,20 +2,22 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from spotsweep.locks import is_held
+from spotsweep.errors import first_line
 from spotsweep.records import is_tested
 from spotsweep.store import read
 from spotsweep.sweep import Sweep
+from spotsweep_flows.cancelling import MARKER
 from spotsweep_flows.commands.options import Account, Folder, Region, StackName, Target
-from spotsweep_flows.console import say, show, table
+from spotsweep_flows.console import say, show, table, warn
 from spotsweep_flows.display import cloud_line, leaderboard, progress_line, score_of, test_line
-from spotsweep_flows.lock import LOCK
-from spotsweep_flows.places import POINTER, Place, opened
+from spotsweep_flows.places import LOCK, POINTER, Place, opened
+from spotsweep_flows.presence import has_had_a_run, is_attended
 from spotsweep_flows.progress import showing
 from spotsweep_flows.targets import ON_EC2, On
 
@@ -23,10 +25,16 @@ POLL_SECONDS = 2
 GAP_SECONDS = 30  # Between two instances there is a moment with none.
 
 Follow = Annotated[bool, Parameter(help="Keep watching until it ends.")]
+Places = Iterator[tuple[str, AbstractContextManager[Place]]]  # Each with its address, and not yet opened.
 
 
 def status(folder: Folder, /, *, on: Account = "aws", follow: Follow = False) -> None:
     with opened(folder, on) as place:
+        while follow and _early_state(place) == "starting":
+            time.sleep(POLL_SECONDS)
+        if state := _early_state(place):
+            say(f"{folder} is {state}: no trial has begun.")
+            return
         sweep = Sweep(place.store)
         if follow:
             _follow(sweep, place)
@@ -48,13 +56,21 @@ def _follow(sweep: Sweep, place: Place) -> None:
             time.sleep(POLL_SECONDS)
 
 
+def _early_state(place: Place) -> str | None:
+    """The state of a sweep whose run has not got as far as writing sweep.json."""
+    if place.store.get("sweep.json") is not None or not has_had_a_run(place.store):
+        return None
+    if is_attended(place):
+        return "starting"
+    return "cancelled" if place.store.get(MARKER) else None
+
+
 def _state(sweep: Sweep, place: Place) -> str:
     if not sweep.pending():
         return "finished" if sweep.finals(sweep.trials()) else "failed"
     if sweep.is_cancelled():
         return "cancelled"
-    is_attended = place.folder and is_held(place.folder.root / LOCK)
-    return "running" if is_attended or (place.spending() or {}).get("running") else "stopped"
+    return "running" if is_attended(place) or (place.spending() or {}).get("running") else "stopped"
 
 
 def logs(folder: Folder, /, *, on: Account = "aws") -> None:
@@ -65,23 +81,32 @@ def logs(folder: Folder, /, *, on: Account = "aws") -> None:
 
 def list_sweeps(*, on: Target = "local", stack: StackName = "spotsweep", region: Region = None) -> None:
     places = _in_stack(on, region, stack) if on in ON_EC2 else _under_runs()
-    rows = [_row(address, place) for address, place in places if place.store.get("sweep.json")]
+    rows = []
+    for address, opening in places:
+        try:
+            with opening as place:
+                if state := _early_state(place):
+                    rows.append([address, state])
+                elif place.store.get("sweep.json") is not None:
+                    rows.append(_row(address, place))
+        except Exception as error:  # Whatever is wrong with one folder, or with its account, the others are listed.
+            warn(f"Skipped {address}: {first_line(error)}")
     show(table(["sweep", "state", "trials", "best", "cost"], rows))
 
 
-def _in_stack(on: On, region: str | None, name: str) -> Iterator[tuple[str, Place]]:
+def _in_stack(on: On, region: str | None, name: str) -> Places:
     from spotsweep_aws.s3 import S3Store
     from spotsweep_flows.accounts import deployed
 
     with deployed(on, region, name) as (aws, stack):
         for url in S3Store(f"{stack.url}/sweeps", aws).folders():
-            yield url, Place(S3Store(url, aws), on, None)
+            yield url, nullcontext(Place(S3Store(url, aws), on, None))
 
 
-def _under_runs() -> Iterator[tuple[str, Place]]:
-    for folder in sorted({str(file.parent) for name in ("sweep.json", POINTER) for file in Path("runs").rglob(name)}):
-        with opened(folder) as place:
-            yield folder, place
+def _under_runs() -> Places:
+    files = (file for name in ("sweep.json", POINTER, LOCK) for file in Path("runs").rglob(name))
+    for folder in sorted({str(file.parent) for file in files}):
+        yield folder, opened(folder)
 
 
 def _row(address: str, place: Place) -> list[str]:

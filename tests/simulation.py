@@ -1,6 +1,10 @@
-"""The real slots, ledger, budget and claims on moto, under a fake clock, with pretend workers and seeded faults."""
+"""The real controller, ledger, budget and claims on moto, under a fake clock, with pretend workers and faults."""
 
+import copy
+import functools
 import random
+import threading
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -8,21 +12,26 @@ from botocore.exceptions import ReadTimeoutError
 from moto.core import DEFAULT_ACCOUNT_ID
 from moto.ec2.models import ec2_backends
 
+from clock import Clock
+from spotsweep.records import Trial
 from spotsweep.search.claims import Claims
+from spotsweep.spec.spec import Spec
+from spotsweep.sweep import Sweep
 from spotsweep_aws import deadman, reaper
 from spotsweep_aws.account import Aws, Timing, tags_of
 from spotsweep_aws.budget import ADDRESS_PRICE, GIB_PRICE, Budget
 from spotsweep_aws.ledger import Exit, Ledger
-from spotsweep_aws.offers import InstanceType
-from spotsweep_aws.orders import Plan
 from spotsweep_aws.rehearsal.connect import dummy_session
-from spotsweep_aws.rehearsal.strict import AMI, Strict, list_price, refuse, spot_price
+from spotsweep_aws.rehearsal.strict import Strict, list_price, refuse, spot_price
 from spotsweep_aws.rehearsal.world import World
-from spotsweep_aws.site import Site
-from spotsweep_aws.slot import Slot
 from spotsweep_aws.stack import deploy
+from spotsweep_flows.cancelling import CancelWatch, request_cancel
+from spotsweep_flows.cloud import Instances, release_all, site_of
+from spotsweep_flows.controller import control
+from support import tiny
 
-TICK = 45
+SESSION = dummy_session()
+TICK = 60
 TRIAL_SECONDS = 180
 
 
@@ -31,19 +40,25 @@ class Died(BaseException):
 
 
 class Memory:
-    url = "memory"
-
-    def __init__(self, objects, around=lambda action: action()):
-        self.objects, self._around = objects, around
+    def __init__(self, url, objects, around=lambda action: action()):
+        self.url, self.objects, self._around = url, objects, around
 
     def get(self, key):
         return self._around(lambda: self.objects.get(key))
 
+    def put(self, key, data):
+        self._around(lambda: self.objects.update({key: data}))
+
     def create(self, key, data):
         return self._around(lambda: self.objects.setdefault(key, data) is data)
 
+    def delete(self, key):
+        self._around(lambda: self.objects.pop(key, None))
+
     def list(self, folder, after=""):
-        return self._around(lambda: {key: "" for key in sorted(self.objects) if key.startswith(f"{folder}/")})
+        return self._around(
+            lambda: {key: str(hash(data)) for key, data in sorted(self.objects.items()) if key.startswith(f"{folder}/")}
+        )
 
 
 @dataclass
@@ -55,11 +70,14 @@ class Faults:
     death: float = 0
     cancel: float = 0
     reclaim: float = 0
+    hang: float = 0  # The whole machine, though it passes EC2's status checks.
     no_capacity: float = 0
     lag: float = 0
+    cancel_at: int | None = None  # The number of the controller's call that a cancel comes just before.
     refusal: str = "InsufficientInstanceCapacity"
     errors: dict = field(default_factory=dict)  # The code with which an operation always fails.
     ending: str | None = None  # With which every instance dies before its worker starts.
+    idle: str | None = None  # The reason with which every worker ends, having done nothing.
 
 
 class Faulty(Strict):
@@ -82,37 +100,55 @@ class Worker:
     def __init__(self, simulation, tags):
         self._simulation, self._ledger, self._claims = simulation, Ledger(simulation.store), Claims(simulation.store)
         self._launch, self._task, self._left = self._ledger.launches()[int(tags["spotsweep:launch"])], None, 0
-        luck = simulation.random.random
-        is_doomed = tags["rehearsal:market"] == "spot" and luck() < simulation.faults.reclaim
+        luck, faults = simulation.random.random, simulation.faults
+        is_doomed = tags["rehearsal:market"] == "spot" and luck() < faults.reclaim
         self._reclaim_at, self._has_notice = simulation.now + 400 * luck() if is_doomed else float("inf"), luck() < 0.5
+        self._hang_at = simulation.now + 600 * luck() if luck() < faults.hang else float("inf")
 
     def _exit(self, reason):
         self._ledger.record(self._launch.number, "exit", Exit(at=self._simulation.now, reason=reason))
         return "Client.InstanceInitiatedShutdown"
 
     def ending(self):
-        simulation = self._simulation
-        if simulation.faults.ending:
-            simulation.store.objects[f"logs/{self._launch.machine}.log"] = b"the last words of the boot script"
-            return simulation.faults.ending
+        simulation, faults = self._simulation, self._simulation.faults
+        assert not simulation.store.get(f"ended/{self._launch.machine}"), "a running machine was declared to have ended"
+        simulation.store.put(f"logs/{self._launch.machine}.log", b"the last words of the machine")
+        if faults.ending:
+            return faults.ending
         self._ledger.record(self._launch.number, "booted", simulation.now)
+        if simulation.now >= self._hang_at:
+            return None
+        self._ledger.beat(self._launch.number)
         if simulation.now >= self._reclaim_at:
             return self._exit("reclaimed") if self._has_notice else "Server.SpotInstanceTermination"
         if simulation.now >= self._launch.order.wrap_up_at:
             return self._exit("deadline")
+        if faults.idle == "deadline":
+            return None
+        if faults.idle:
+            return "Client.UserInitiatedShutdown" if faults.idle == "lost" else self._exit(faults.idle)
+        return self._work()
+
+    def _work(self):
+        simulation = self._simulation
+        self._left -= TICK
+        if self._task and self._left <= 0:
+            simulation.finish(self._task)
+            self._task = None
         if self._task is None:
             free = {task: each for task, each in self._claims.survey(simulation.pending()).items() if not each.holder}
             self._task = next((t for t in free if self._claims.take(t, free[t], f"{self._launch.machine}.0")), None)
             self._left = TRIAL_SECONDS
-            return None if self._task else self._exit("drained")
-        self._left -= TICK
-        if self._left <= 0:
-            simulation.finished[self._task] += 1
-            self._task = None
-        return None
+        return None if self._task else self._exit("drained")
 
     def shut_down(self):
         return True
+
+
+@functools.cache
+def client_of(service, **settings):
+    """Making one takes longer than some simulations do."""
+    return Aws(SESSION).client(service)
 
 
 def deployed():
@@ -121,68 +157,145 @@ def deployed():
     return deploy(Aws(session), "spotsweep", {}, {"team": "vision"})[0]
 
 
+class InTurns(Instances):
+    """The real thing, which also tells the clock what its threads are."""
+
+    def __init__(self, simulation, inputs):
+        super().__init__(simulation.aws, inputs)
+        self._clock = simulation.clock
+
+    def supervisors(self):
+        self._clock.expect(tasks := super().supervisors())
+        return tasks
+
+    def run_task(self, name, work):
+        if threading.current_thread() is threading.main_thread():
+            work()
+            return
+        was_well = False
+        try:
+            with self._clock.running(name):
+                work()
+            was_well = True
+        finally:
+            if was_well or self._stopping.is_set():  # After the first error, time waits for the controller's `stop`.
+                self._clock.resume()
+
+    def stop(self):
+        super().stop()
+        self._clock.resume()
+
+
 class Simulation:
-    def __init__(self, stack, faults, seed=0, budget=None, trials=4):
+    def __init__(self, stack, inputs, faults, seed=0, budget=None, trials=4):
         ec2_backends[DEFAULT_ACCOUNT_ID]["us-east-1"].reservations.clear()  # Those of earlier simulations.
         self.stack, self.faults, self.seed, self.random = stack, faults, seed, random.Random(seed)
-        self.now, self.trials, self.finished, self.said = 2e9, trials, Counter(), []
-        self.timing, self.budget = Timing(now=lambda: self.now), budget or Budget(10, 5, 1)
-        self.store, self.volume_dollars, self.most_at_once, self.is_calm = Memory({}), 0, 0, False
+        self.inputs, self.budget, self.trials = inputs, budget or Budget(10, 5, 1), trials
+        self.now, self.finished, self.volume_dollars, self.most_at_once = 2e9, Counter(), 0, 0
+        self.calls, self.cancelled_at, self.is_dead = 0, None, False
+        self.clock = Clock(lambda: self.now, self.tick)
+        self.timing = Timing(poll=TICK, now=lambda: self.now, sleep=self.clock.sleep, wait=self._wait)
+        self.store = Memory(f"s3://bucket/sweeps/{seed}", {})
+        self.far_store = Memory(self.store.url, self.store.objects, self.disturb)  # As the controller reaches it.
         self.plain, self.aws = (Aws(SESSION, self.timing) for _ in range(2))
         self.strict = Faulty(self)
-        for service in ("ec2", "scheduler"):
-            for retry in (True, False):
-                client = self.aws.client(service, retry=retry)
-                client._make_api_call = self._through_strict(service, client._make_api_call)
+        self.plain.client, self.aws.client = client_of, self._strict_client
         self.world = World(self.plain, lambda name, tags, volume: Worker(self, tags))
-        types = [InstanceType(name, "x86_64", 4, True, list_price(name)) for name in ("g6.xlarge", "g4dn.xlarge")]
-        self.plan = Plan(
-            budget=self.budget,
-            types=types,
-            ami=AMI,
-            image="image",
-            volume_gib=30,
-            tags={"cost": "a1"},
-            user_data=lambda *_: "#!",
-        )
 
-    def _through_strict(self, service, moto):
-        return lambda operation, request: self.strict.call(service, operation, request, moto)
+    def _strict_client(self, service, **settings):
+        moto = client_of(service)
+        client = object.__new__(type(moto))
+        vars(client).update(vars(moto))
+        client._make_api_call = lambda *call: self.strict.call(service, *call, moto._make_api_call)
+        return client
+
+    def _wait(self, event, seconds):
+        self.clock.sleep(seconds)
+        return event.is_set()
 
     def disturb(self, action):
-        faults, luck = Faults() if self.is_calm else self.faults, self.random.random
-        if luck() < faults.cancel:
-            self.store.objects["cancel"] = b"cancel"
-        if luck() < faults.throttling:
+        """One call by the controller. Outside the supervisors, botocore's own retries deal with passing errors."""
+        faults, luck = self.faults, self.random.random
+        if not self.clock.task and threading.current_thread() is not threading.main_thread():
+            return action()  # A pool's threads would draw in no fixed order.
+        if self.cancelled_at is None and (luck() < faults.cancel or self.calls == faults.cancel_at):
+            self.cancel()
+        self.calls += 1
+        if self.clock.task and luck() < faults.throttling:
             refuse("RequestLimitExceeded", status=503)
-        if luck() < faults.death / 2:
-            raise Died
+        self._maybe_die()
         reply = action()
-        if luck() < faults.death / 2:
-            raise Died
-        if luck() < faults.lost_reply:
+        self._maybe_die()
+        if self.clock.task and luck() < faults.lost_reply:
             raise ReadTimeoutError(endpoint_url="moto")
         return reply
 
+    def _maybe_die(self):
+        self.is_dead = self.is_dead or self.random.random() < self.faults.death / 2
+        if self.is_dead:
+            raise Died
+
+    def cancel(self):
+        self.cancelled_at = self.now
+        request_cancel(self.store)
+
     def pending(self):
-        return [task for task in map(str, range(self.trials)) if not self.finished[task]]
+        return [task for number in range(self.trials) if not self.finished[task := f"trial-{number}"]]
 
-    def is_waiting(self):
-        return bool(self.disturb(lambda: Claims(self.store).free(self.pending())))
+    def finish(self, task):
+        """As pruned, which leaves no winner to test."""
+        self.finished[task] += 1
+        record = {"group": 0, "params": {}, "recipe": self.inputs.spec.corners[0], "started": 0, "threads": 1}
+        self.sweep.save(Trial(number=int(task.removeprefix("trial-")), state="pruned", **record))
 
-    def machine_ended(self, machine):
-        alive = {tags_of(each)["spotsweep:launch"] for each in reaper.instances(self.plain, self.stack)}
-        assert str(int(machine[-4:])) not in alive, "a running machine was declared to have ended"
-        self.disturb(lambda: Claims(self.store).declare_ended(machine, "ended"))
+    def machines(self):
+        """Begin a run as the command does, as far as starting its machines."""
+        cancels = CancelWatch(self.far_store, self.far_store, time.time())
+        cloud = {"max_cost_usd": self.budget.dollars, "max_hours": self.budget.hours, "tags": {"cost": "a1"}}
+        cloud |= {"instances": self.budget.instances, "instance_types": ["g6.xlarge", "g4dn.xlarge"]}
+        inputs = copy.copy(self.inputs)
+        inputs.spec = Spec(tiny(optimizer={"lr": {"log": [0.001, 0.1]}}, search={"trials": self.trials}, cloud=cloud))
+        inputs.config = inputs.spec.config
+        machines = InTurns(self, inputs)
+        self.sweep = Sweep.begin(self.store, inputs.spec, inputs.data, {})
+        cancels.settle()
+        machines.start(sweep := Sweep(self.far_store))
+        return sweep, machines
 
     def slots(self):
-        ledger = Ledger(Memory(self.store.objects, self.disturb))
-        site = Site(self.aws, self.stack, f"s3://bucket/sweeps/{self.seed}", ledger, self, self.said.append)
-        return [Slot(site, number, self.plan) for number in range(self.budget.instances)]
+        """For a test that takes the steps itself."""
+        machines = self.machines()[1]
+        for preparation in machines.preparations().values():
+            preparation()
+        return [task.args[0] for task in Instances.supervisors(machines).values()]
+
+    def control(self):
+        """Run the sweep, and run it again after each death. Returns how it ended."""
+        for _ in range(12):
+            try:
+                return self._run()
+            except Died:
+                self.is_dead = False
+                for _ in range(self.random.choice([0, 1, 3, 20])):
+                    self.tick()
+                if self.cancelled_at and self.store.get("sweep.json"):  # `cancel` itself sees the machines out.
+                    self.faults.death = 0
+                    release_all(site_of(self.sweep, self.aws, self.stack))
+                if self.cancelled_at:
+                    return "cancelled"
+        self.faults.death = 0  # Each start reads the whole ledger, so at some length it could never get further.
+        return self._run()
+
+    def _run(self):
+        sweep, machines = self.machines()
+        control(sweep, machines, machines.run_task, check=lambda: None)
+        return "finished" if not self.pending() else "cancelled" if self.sweep.is_cancelled() else "budget"
 
     def tick(self, seconds=TICK):
         self.now += seconds
+        assert self.now < 2e9 + 10**7, "the sweep never ends"
         self.world.tick()
+        self.most_at_once = max(self.most_at_once, len(self.world.machines))
         self.volume_dollars += sum(each["Size"] for each in self.volumes()) * GIB_PRICE * seconds / 3600
 
     def volumes(self):
@@ -195,22 +308,8 @@ class Simulation:
     def instances(self):
         return self.plain.instances()
 
-    def control(self):
-        """As the flow does, starting again after each death. Returns how the sweep ended."""
-        for life in range(200):
-            if life == 20:  # Each start reads the whole ledger, so at some length it could never get further.
-                self.faults.death = 0
-            slots = left = self.slots()
-            try:
-                while left := [slot for slot in left if not slot.step()]:
-                    self.tick()
-            except Died:
-                for _ in range(self.random.choice([0, 1, 3, 20])):
-                    self.tick()
-                continue
-            if not self.pending() or "cancel" in self.store.objects or all(slot.out_of_budget for slot in slots):
-                return "finished" if not self.pending() else "cancelled" if "cancel" in self.store.objects else "budget"
-        raise AssertionError("the sweep never ended")
+    def launches(self):
+        return Ledger(self.store).launches()
 
     def bill(self):
         """In dollars, from moto's own records."""
@@ -229,6 +328,3 @@ class Simulation:
     def leftovers(self):
         instances = [each["InstanceId"] for each in reaper.instances(self.plain, self.stack)]
         return instances + [each["VolumeId"] for each in self.volumes()] + list(deadman.armed(self.plain, self.stack))
-
-
-SESSION = dummy_session()

@@ -2,12 +2,16 @@
 
 import glob
 import json
+import math
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import threading
+from contextlib import ExitStack
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -24,8 +28,10 @@ from spotsweep_aws.ledger import Ledger
 from spotsweep_aws.s3 import S3Store
 from spotsweep_aws.stack import find_stack
 from spotsweep_flows.accounts import account
+from spotsweep_flows.commands.watching import list_sweeps, status
 from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.request import Request
+from spotsweep_flows.services import up_since
 from support import (
     SPOTSWEEP,
     assert_mirrored,
@@ -53,6 +59,23 @@ def store_of(here, aws):
     store = S3Store(json.loads((here / "out" / "remote.json").read_text())["url"], aws)
     wait_for(lambda: store.get("sweep.json"))
     return store
+
+
+def assert_within_policies(here, aws):
+    stack = find_stack(aws, "spotsweep")
+    for who in ("controller", "worker"):
+        assert len(recorded(here, who)) > 50 and denied(aws, stack, who, recorded(here, who)) == set()
+    assert denied(aws, stack, "worker", recorded(here, "controller")), "the judge must be able to say no"
+
+
+def states(capsys, folder):
+    """According to `status` by folder and by address, `list`, and `list --on moto`."""
+    capsys.readouterr()
+    status(folder)
+    status(json.loads(Path(folder, "remote.json").read_text())["url"], on="moto")
+    list_sweeps()
+    list_sweeps(on="moto")
+    return re.findall(r"\b(?:running|stopped|cancelled)(?=:| +\d+/)", capsys.readouterr().out)
 
 
 @pytest.fixture
@@ -93,14 +116,11 @@ def test_an_interrupted_sweep_on_postgres_matches_a_local_one_within_its_policie
         output = spotsweep("run", spec, "--out", "out", "--interrupt", 1, *options, env={"AWS_PROFILE": "never-read"})
         assert "finished" in spotsweep("list", "--on", "moto") and "Nothing" in spotsweep("reap", "--on", "moto")
         assert "resumes at step" in spotsweep("logs", "out")
-        result, stack = result_in("out"), find_stack(aws, "spotsweep")
+        result = result_in("out")
         assert (result["cloud"]["launches"], result["cloud"]["interruptions"], leftovers(aws)) == (2, 1, [])
         assert weights_in("out") == undisturbed(spec, here / "calm")
         assert "@sha256:" in assert_mirrored(result).data.tags["spotsweep.image"]
-
-        for who in ("controller", "worker"):
-            assert len(recorded(here, who)) > 50 and denied(aws, stack, who, recorded(here, who)) == set()
-        assert denied(aws, stack, "worker", recorded(here, "controller")), "the judge must be able to say no"
+        assert_within_policies(here, aws)
         assert not aws.client("ssm").describe_parameters()["Parameters"]
     with psycopg.connect(postgres) as connection:
         assert connection.execute("SELECT state::text FROM trials").fetchall() == [("COMPLETE",)] * 4
@@ -152,13 +172,38 @@ def test_a_colleague_lists_follows_and_cancels_a_sweep(here, moto):
     assert (result_in("out")["status"], len(Ledger(store).launches()), leftovers(moto)) == ("cancelled", 1, [])
 
 
-def test_a_budget_stop_exits_3_and_the_next_rehearsal_resumes_it(here, monkeypatch):
+def test_a_budget_ends_an_instance_and_the_next_rehearsal_resumes_within_its_policies(here, monkeypatch):
     monkeypatch.setenv("SPOTSWEEP_MOTO_HOME", str(here / "moto"))
-    spec = slow_spec(here, trials=2)
-    output = spotsweep("run", spec, "--on", "moto", "--out", "out", "--set", "cloud.max_cost_usd=0.001", expect=3)
-    assert "raise it" in output and result_in("out")["cloud"]["launches"] == 0
-    assert "Resuming" in spotsweep("run", spec, "--on", "moto", "--out", "out")
+    spec = slow_spec(here, seconds=0.1, trials=2, search={"workers": 2})
+    output = spotsweep("run", spec, "--on", "moto", "--out", "out", "--set", "cloud.max_hours=0.006", expect=3)
+    cloud = result_in("out")["cloud"]
+    assert "raise it" in output and "its share of the budget ran out" in output
+    assert (cloud["launches"], cloud["running"]) == (1, 0) and cloud["hours"] <= 0.006
+    for name, value in recording(here).items():
+        monkeypatch.setenv(name, value)
+    with account("moto", stack="spotsweep") as aws:
+        assert "Resuming" in spotsweep("run", spec, "--on", "moto", "--out", "out")
+        assert_within_policies(here, aws)
     assert "runs --on moto" in spotsweep("run", spec, "--out", "out", expect=2)
+
+
+def test_a_cancel_at_once_launches_nothing_and_status_agrees_with_list_after_a_kill(here, monkeypatch, capsys):
+    monkeypatch.setenv("SPOTSWEEP_MOTO_HOME", str(here / "moto"))
+    run = [*SPOTSWEEP, "run", slow_spec(here, seconds=0.5), "--on", "moto"]
+    with ExitStack() as rehearsal:
+        with started(*run) as process:
+            spotsweep("cancel", "runs/sweep")
+            aws = rehearsal.enter_context(account("moto", stack="spotsweep"))
+            output = process.communicate(timeout=100)[0]
+        assert (process.returncode, "was cancelled" in output, aws.instances()) == (1, True, []), output
+        assert states(capsys, "runs/sweep") == ["cancelled"] * 4
+        with started(*run):
+            store = S3Store(json.loads(Path("runs/sweep/remote.json").read_text())["url"], aws)
+            wait_for(lambda: store.get("sweep.json") and not store.get("cancel"))
+            assert states(capsys, "runs/sweep") == ["running"] * 4
+            wait_for(lambda: Ledger(store).heartbeat(0))
+    wait_for(lambda: up_since(here / "moto") == math.inf)
+    assert states(capsys, "runs/sweep") == ["stopped"] * 4
 
 
 def test_a_rehearsal_and_a_real_run_get_a_default_folder_each(here):

@@ -105,8 +105,14 @@ def test_bad_input_exits_2_and_leaves_nothing(here, arguments, message):
     assert [file.name for file in here.iterdir()] == ["sweep.yaml"]
 
 
-def test_kills_at_random_moments_change_nothing(here):
+def test_kills_at_random_moments_and_renaming_the_folder_change_nothing(here):
     spec, luck = slow_spec(here, seconds=0.03, trials=2 + KILLS // 2), random.Random(0)
+    with started(*SPOTSWEEP, "run", spec, "--out", "old") as process:
+        wait_for(lambda: list(here.glob("old/trials/*")))
+        (here / "old").rename("out")
+        output = process.communicate(timeout=60)[0]
+    assert (process.returncode, "old was moved or deleted" in output, "Traceback" in output) == (1, True, False), output
+    assert not (here / "old").exists()
     for kill in range(KILLS):
         before = checkpoints(here)
         with run(spec) as process, suppress(subprocess.TimeoutExpired):
@@ -133,7 +139,7 @@ def test_ctrl_c_and_cancel_stop_it_and_a_second_run_is_refused(here, webhook):
         spotsweep("cancel", "out")
         assert process.wait(60) == 1
     assert result_in("out")["status"] == "cancelled"
-    assert [post["status"] for post in webhook] == ["failed", "cancelled", "cancelled"]
+    assert [post["status"] for post in webhook] == ["cancelled", "cancelled"]
     assert_mirrored(result_in("out"))
 
 

@@ -1,17 +1,26 @@
+import itertools
 import os
 import random
+from dataclasses import replace
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
+from botocore.awsrequest import AWSResponse
 from botocore.exceptions import ClientError
 from moto import mock_aws
 
-from simulation import Faults, Simulation, deployed
+from simulation import Faults, Memory, Simulation, deployed
 from spotsweep_aws import reaper
-from spotsweep_aws.account import as_tags, tags_of
+from spotsweep_aws.account import Aws, as_tags, tags_of
 from spotsweep_aws.budget import Budget, spending
 from spotsweep_aws.errors import CloudError
-from spotsweep_aws.ledger import Ledger
+from spotsweep_aws.launcher import Launcher
+from spotsweep_aws.ledger import Launch, Ledger
+from spotsweep_aws.rehearsal.connect import dummy_session
+from spotsweep_flows.cloud import site_of
+from spotsweep_flows.inputs import Inputs
+from support import write_photos, write_spec
 
 SCHEDULES = int(os.environ.get("FAULT_SCHEDULES", 12))
 
@@ -23,17 +32,25 @@ def stack():
         yield deployed()
 
 
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    photos = write_photos(tmp_path_factory.mktemp("photos"))
+    inputs = Inputs(write_spec(tmp_path_factory.mktemp("spec"), data={"source": str(photos)}), [], "moto")
+    assert inputs.data  # Decoded once, for every copy.
+    return inputs
+
+
 @pytest.fixture
-def simulate(stack):
+def simulate(stack, inputs):
     made = []
-    yield lambda *arguments, **settings: made.append(Simulation(stack, *arguments, **settings)) or made[-1]
+    yield lambda *arguments, **settings: made.append(Simulation(stack, inputs, *arguments, **settings)) or made[-1]
     for simulation in made:  # So that one failure does not fail the tests after it.
         simulation.tick(10**6)
         reaper.reap(simulation.plain, stack, all_volumes=True)
 
 
 def launches(simulation):
-    return [launch for launch in Ledger(simulation.store).launches() if launch.instance]
+    return [launch for launch in simulation.launches() if launch.instance]
 
 
 def boot(simulation):
@@ -50,19 +67,30 @@ def test_any_faults_end_in_exactly_the_trials_within_the_cap_and_with_nothing_le
     faults = Faults(
         throttling=pick([0, 0.05]),
         lost_reply=pick([0, 0.05]),
-        death=pick([0, 0.01, 0.03]),
-        cancel=pick([0, 0, 0, 0.01]),
+        death=pick([0, 0.005, 0.02]),
+        cancel=pick([0, 0, 0, 0.005]),
         reclaim=pick([0, 0.5, 0.7]),
         no_capacity=pick([0, 0.6]),
         lag=pick([0, 60]),
+        hang=pick([0, 0, 0.5]),
+        cancel_at=pick([None, None, None, pick(range(60))]),
     )
-    budget = Budget(pick([0.3, 10, 10, 10]), 5, pick([1, 1, 2]))
+    budget = Budget(pick([0.3, 0.7, 10, 10, 10]), 5, pick([1, 1, 2, 3]))
     simulation = simulate(faults, seed, budget, trials=3)
-    ending = simulation.control()
+    try:
+        ending = simulation.control()
+    except CloudError as error:
+        assert "made no progress" in str(error)
+        assert sum(launch.end.reason in ("crashed", "lost") for launch in launches(simulation) if launch.end) >= 3
+        ending = "stuck"
     assert set(simulation.finished.values()) <= {0, 1}
-    assert (
-        ending == "finished" or (ending == "cancelled" and faults.cancel) or (ending == "budget" and budget.dollars < 1)
-    )
+    if simulation.cancelled_at:
+        assert ending == "cancelled" or not simulation.pending()
+        assert all(launch.order.at <= simulation.cancelled_at for launch in simulation.launches())
+    else:
+        assert (
+            ending == "finished" or (ending == "stuck" and faults.hang) or (ending == "budget" and budget.dollars < 1)
+        )
     assert not reaper.instances(simulation.plain, simulation.stack)
     assert len({tags_of(each)["spotsweep:launch"] for each in simulation.instances()}) == len(simulation.instances())
     simulation.tick(3600 * (6 if budget.dollars > 1 else 1) if simulation.leftovers() else 0)
@@ -109,8 +137,8 @@ def test_a_budget_stops_the_sweep_and_a_larger_one_resumes_it(simulate, budget):
     assert (
         simulation.bill() <= budget.dollars and spending(launches(simulation), simulation.now)["hours"] <= budget.hours
     )
-    simulation.trials = 31 - len(simulation.pending())
-    object.__setattr__(simulation.plan, "budget", Budget(10, 5, budget.instances))
+    simulation.trials = 31 - len(simulation.pending()) + budget.instances
+    simulation.budget = Budget(10, 5, budget.instances)
     assert simulation.control() == "finished"
 
 
@@ -125,7 +153,7 @@ def test_aws_removes_everything_within_the_cap_when_the_controller_never_returns
     assert 0.4 < simulation.bill() <= 0.5
 
 
-def test_a_machine_that_hangs_is_replaced(simulate):
+def test_a_machine_that_fails_its_status_checks_is_replaced(simulate):
     simulation = simulate(Faults())
     boot(simulation)
     hung, since = launches(simulation)[0].instance, datetime.fromtimestamp(simulation.now, UTC)
@@ -142,14 +170,14 @@ def test_a_machine_that_hangs_is_replaced(simulate):
     assert (simulation.control(), simulation.leftovers()) == ("finished", [])
     first, second = launches(simulation)
     assert (first.end.reason, second.volume.id) == ("crashed", first.volume.id)
-    assert 300 < first.end.at - since.timestamp() < 400
+    assert 300 < first.end.at - since.timestamp() < 450
 
 
 @pytest.mark.parametrize(
     ("faults", "cause", "count"),
     [
         (Faults(no_capacity=1, refusal="VcpuLimitExceeded"), "L-3819A6DF.*L-DB2E81BA", 0),
-        (Faults(no_capacity=1), "no g6.xlarge or g4dn.xlarge to give", 0),
+        (Faults(no_capacity=1), "no g4dn.xlarge or g6.xlarge to give", 0),
         (Faults(errors={"RunInstances": "UnauthorizedOperation"}), "UnauthorizedOperation", 0),
         (Faults(ending="Client.InternalError"), "KMS", 1),
         (Faults(ending="Client.InstanceInitiatedShutdown"), "while booting.\nthe last words", 1),
@@ -208,5 +236,100 @@ def test_reap_touches_only_what_is_ours_and_overdue(simulate):
     assert sum(each["State"]["Name"] == "running" for each in simulation.instances()) == 2
 
 
-def test_botocore_does_not_retry_a_launch(simulate):
-    assert simulate(Faults()).aws.client("ec2", retry=False).meta.config.retries["total_max_attempts"] == 1
+def test_a_lack_of_capacity_costs_one_request_though_botocore_would_retry_it(simulate):
+    simulation = simulate(Faults())
+    boot(simulation)
+    sent, session = [], dummy_session()
+
+    def no_capacity(request, **_):
+        sent.append(request)
+        body = b"<Response><Errors><Error><Code>InsufficientInstanceCapacity</Code></Error></Errors></Response>"
+        return AWSResponse(request.url, 500, {}, SimpleNamespace(stream=lambda: [body]))
+
+    session.events.register_first("before-send.ec2.RunInstances", no_capacity)
+    site = site_of(simulation.sweep, Aws(session, simulation.timing), simulation.stack)
+    site = replace(site, ledger=Ledger(Memory("elsewhere", {})))
+    Launcher(site, 0, None).send(Launch(number=0, order=launches(simulation)[0].order))
+    assert len(sent) == 1
+    assert b"InsufficientInstanceCapacity" in site.ledger.folder.get("launches/0000/end.json")
+
+
+def test_a_machine_that_hangs_in_silence_is_replaced_long_before_its_deadline(simulate):
+    simulation = simulate(Faults())
+    boot(simulation)
+    simulation.world.machines[launches(simulation)[0].instance].ending = lambda: None
+    assert (simulation.control(), simulation.leftovers()) == ("finished", [])
+    first, _ = launches(simulation)
+    assert "no heartbeat" in first.end.message and first.end.at - first.booted < 900
+
+
+def test_a_controller_that_has_slept_does_not_take_that_for_a_hang(simulate):
+    simulation = simulate(Faults())
+    slot = boot(simulation)
+    slot.step()
+    simulation.now += 3600
+    slot.step()
+    assert not launches(simulation)[0].stopped
+
+
+@pytest.mark.parametrize(
+    ("reason", "cause", "count"),
+    [
+        ("drained", "exited with work left", 3),
+        ("crashed", "crashed", 3),
+        ("lost", "disappeared", 3),
+        ("deadline", "budget ran out", 1),
+    ],
+)
+def test_launches_that_get_no_further_stop_with_the_cause_and_most_of_the_budget(simulate, reason, cause, count):
+    simulation = simulate(Faults(idle=reason), budget=Budget(0.4 if reason == "deadline" else 10, 5, 1))
+    with pytest.raises(CloudError, match=f"no progress.*{cause}.*\nthe last words"):
+        simulation.control()
+    assert (len(simulation.instances()), simulation.leftovers()) == (count, [])
+    assert simulation.bill() < simulation.budget.dollars / 2
+    simulation.faults.idle, simulation.budget = None, Budget(10, 5, 1)
+    assert simulation.control() == "finished"
+
+
+def test_a_launch_that_the_budget_left_no_time_to_work_is_a_budget_stop(simulate):
+    simulation = simulate(Faults(idle="deadline"), budget=Budget(0.16, 5, 1))
+    assert (simulation.control(), len(simulation.instances())) == ("budget", 1)
+
+
+def test_reclaims_and_crashes_between_which_the_sweep_gets_further_do_not_stop_it(simulate):
+    simulation = simulate(Faults(idle="reclaimed"), trials=5)
+    finish, tick = simulation.finish, simulation.world.tick
+
+    def reclaim_four():
+        if len(launches(simulation)) > 4 and simulation.faults.idle == "reclaimed":
+            simulation.faults.idle = None
+        if simulation.faults.idle == "crashed" and not simulation.world.machines:
+            simulation.faults.idle = None
+        tick()
+
+    def finish_and_crash(task):
+        finish(task)
+        simulation.faults.idle = "crashed"
+
+    simulation.finish, simulation.world.tick = finish_and_crash, reclaim_four
+    assert simulation.control() == "finished"
+    assert [launch.end.reason for launch in launches(simulation)] == ["reclaimed"] * 4 + ["crashed"] * 4 + ["drained"]
+
+
+@pytest.mark.parametrize(("dollars", "at_once"), [(0.3, 1), (1, 3)])
+def test_a_small_budget_runs_as_many_instances_as_it_can_usefully_pay_for(simulate, dollars, at_once):
+    simulation = simulate(Faults(), budget=Budget(dollars, 5, 8), trials=8 if dollars == 1 else 4)
+    assert (simulation.control(), simulation.most_at_once, simulation.leftovers()) == ("finished", at_once, [])
+    assert simulation.bill() <= dollars
+
+
+def test_a_cancel_at_any_call_before_the_first_order_launches_nothing_and_the_next_run_resumes(simulate):
+    simulation = simulate(Faults(), trials=1)
+    for call in itertools.count():
+        simulation.calls, simulation.cancelled_at, simulation.faults.cancel_at = 0, None, call
+        assert simulation.control() == "cancelled"
+        if simulation.launches():
+            break
+    assert call > 20 and not any(launch.booted for launch in simulation.launches())
+    simulation.cancelled_at = simulation.faults.cancel_at = None
+    assert simulation.control() == "finished"

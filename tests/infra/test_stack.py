@@ -1,13 +1,27 @@
+import os
+
 import pytest
 from botocore.stub import Stubber
 from cfnlint.decode import cfn_yaml
+from moto import mock_aws
 
+from simulation import deployed
 from spotsweep_aws.account import Aws
 from spotsweep_aws.errors import BadSetup, CloudError
 from spotsweep_aws.rehearsal.connect import dummy_session
 from spotsweep_aws.stack import REVISION, TEMPLATE, Stack, deploy, destroy, find_stack
+from spotsweep_flows.cloud import Instances
+from spotsweep_flows.inputs import Inputs
+from support import write_spec
 
 RESOURCES = cfn_yaml.load(TEMPLATE)["Resources"]
+
+
+@pytest.fixture
+def stack_in_memory(monkeypatch):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    with mock_aws():
+        yield Aws(dummy_session()), deployed()
 
 
 def of_type(kind):
@@ -78,7 +92,7 @@ def test_a_failed_update_shows_its_first_cause():
 
 
 @pytest.mark.parametrize("delete_data", [False, True])
-def test_destroy_keeps_the_bucket_and_its_key_unless_told_otherwise(moto, delete_data):
+def test_destroy_keeps_the_bucket_unless_told_otherwise_and_the_key_always(moto, delete_data):
     stack = find_stack(moto, "spotsweep")
     moto.client("s3").put_object(Bucket=stack.outputs["Bucket"], Key="sweeps/a/sweep.json", Body=b"{}")
     key = moto.client("kms").create_key()["KeyMetadata"]["Arn"]  # moto cannot describe a stack's key.
@@ -87,4 +101,19 @@ def test_destroy_keeps_the_bucket_and_its_key_unless_told_otherwise(moto, delete
         stubs.add_client_error("describe_stacks", "ValidationError", "Stack with id spotsweep does not exist")
         destroy(moto, Stack("spotsweep", stack.outputs | {"Key": key}, {}, {}), delete_data=delete_data)
     assert bool(moto.client("s3").list_buckets()["Buckets"]) != delete_data
-    assert moto.client("kms").describe_key(KeyId=key)["KeyMetadata"]["Enabled"] != delete_data
+    assert moto.client("kms").describe_key(KeyId=key)["KeyMetadata"]["KeyState"] == "Enabled"
+
+
+def test_destroy_deletes_nothing_while_the_bucket_holds_the_users_own_data(stack_in_memory):
+    aws, stack = stack_in_memory
+    for name in ("sweeps/a/sweep.json", "mlflow/1/model.onnx", "labels.csv"):
+        aws.client("s3").put_object(Bucket=stack.outputs["Bucket"], Key=name, Body=b"{}")
+    with pytest.raises(BadSetup, match=r"also holds labels\.csv, mlflow/, which"):
+        destroy(aws, stack, delete_data=True)
+    assert aws.client("s3").list_objects_v2(Bucket=stack.outputs["Bucket"])["KeyCount"] == 3
+    assert find_stack(aws, stack.name) == stack
+
+
+def test_a_run_on_aws_does_not_put_the_stacks_key_on_mlflows_uploads(stack_in_memory, tmp_path):
+    Instances(stack_in_memory[0], Inputs(write_spec(tmp_path), [], "aws"))
+    assert "MLFLOW_S3_UPLOAD_EXTRA_ARGS" not in os.environ

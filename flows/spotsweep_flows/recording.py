@@ -30,8 +30,10 @@ def as_flow(name: str, work: Callable[[], Result], on_cancel: Callable[[], None]
 
     @flow(name="spotsweep", flow_run_name=name, persist_result=False)
     def recorded() -> State:
-        with _attending(on_cancel):
-            return ENDINGS.get(once()["status"], Completed)()
+        with _attending(on_cancel) as is_cancelled:
+            status = once()["status"]
+            # Prefect lets a run that is being cancelled end in no other state, however late the request came.
+            return ENDINGS.get("cancelled" if is_cancelled() else status, Completed)()
 
     with despite_an_outage():
         recorded(return_state=True)
@@ -74,7 +76,7 @@ def despite_an_outage() -> Iterator[None]:
 
 
 @contextmanager
-def _attending(on_cancel: Callable[[], None]) -> Iterator[None]:
+def _attending(on_cancel: Callable[[], None]) -> Iterator[Callable[[], bool]]:
     """Copy what is said to the run's log, and watch for a cancel: Prefect itself acts only on a deployment's."""
     run = FlowRunContext.get()
     assert run and run.flow_run
@@ -82,16 +84,21 @@ def _attending(on_cancel: Callable[[], None]) -> Iterator[None]:
     client: Any = run.client
     logger = logging.getLogger("prefect.extra.spotsweep")  # A run's own logger would print each line again.
 
+    def is_cancelled() -> bool:
+        with suppress(Exception):
+            return client.read_flow_run(name).state_type in (StateType.CANCELLING, StateType.CANCELLED)
+        return False
+
     def watch() -> None:
         while not ending.wait(CANCEL_POLL_SECONDS):
             with suppress(Exception):
-                if client.read_flow_run(name).state_type in (StateType.CANCELLING, StateType.CANCELLED):
+                if is_cancelled():
                     on_cancel()
                     return  # A second request would cancel a run that has since resumed the sweep.
 
     threading.Thread(target=watch, daemon=True).start()
     try:
         with overheard_by(lambda text: context.copy().run(logger.info, text)):
-            yield
+            yield is_cancelled
     finally:
         ending.set()

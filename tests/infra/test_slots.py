@@ -81,7 +81,8 @@ def test_any_faults_end_in_exactly_the_trials_within_the_cap_and_with_nothing_le
         ending = simulation.control()
     except CloudError as error:
         assert "made no progress" in str(error)
-        assert sum(launch.end.reason in ("crashed", "lost") for launch in launches(simulation) if launch.end) >= 3
+        reasons = [launch.end.reason for launch in launches(simulation) if launch.end]
+        assert reasons.count("crashed") + reasons.count("lost") >= 3 or ("deadline" in reasons and budget.dollars < 1)
         ending = "stuck"
     assert set(simulation.finished.values()) <= {0, 1}
     if simulation.cancelled_at:

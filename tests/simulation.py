@@ -55,7 +55,7 @@ class Memory:
     def delete(self, key):
         self._around(lambda: self.objects.pop(key, None))
 
-    def list(self, folder, after=""):
+    def list(self, folder):
         return self._around(
             lambda: {key: str(hash(data)) for key, data in sorted(self.objects.items()) if key.startswith(f"{folder}/")}
         )

@@ -1,17 +1,21 @@
 """EC2 instances as a sweep's machines, on AWS or in the rehearsal."""
 
+import json
 import math
+import os
 import re
 import threading
 import time
 import uuid
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from spotsweep.errors import BadInput
 from spotsweep.hashing import digest
 from spotsweep.search.claims import Claims
+from spotsweep.search.dry_run import in_a_new_interpreter
 from spotsweep.spec.config import Cloud
 from spotsweep.sweep import Sweep
 from spotsweep_aws import budget, registry
@@ -82,6 +86,9 @@ class Instances:
         self._is_broke = False
         if inputs.written_storage and self._stack.parameters["Network"] == "private":
             raise BadInput("search.storage: workers in a private network cannot reach it. Deploy with --subnets.")
+        if self._on == "aws":
+            encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": self._stack.outputs["Key"]}
+            os.environ.setdefault("MLFLOW_S3_UPLOAD_EXTRA_ARGS", json.dumps(encryption))
 
     def address(self, given: str | None) -> str:
         """Of the sweep folder, where the instances may write."""
@@ -89,6 +96,9 @@ class Instances:
         if given and not re.fullmatch(rf"{re.escape(sweeps)}/[\w.-]{{1,120}}", given, re.ASCII):
             raise BadInput(f"--out: the stack {self._stack.name} runs sweeps in {sweeps}/NAME, not in {given}.")
         return given or f"{sweeps}/{name}-{time.strftime('%Y%m%d')}-{uuid.uuid4().hex[:6]}"
+
+    def dry_run(self, folder: Path) -> int:
+        return in_a_new_interpreter(folder)
 
     def start(self, sweep: Sweep) -> None:
         self._sweep, self._site = sweep, site_of(sweep, self._aws, self._stack)

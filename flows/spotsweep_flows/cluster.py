@@ -10,6 +10,7 @@ from typing import Any
 
 from spotsweep.errors import BadInput, SweepError, explain
 from spotsweep.search.claims import MAX_CRASHES, Claims
+from spotsweep.search.dry_run import in_a_new_interpreter
 from spotsweep.search.pool import share_of_tasks
 from spotsweep.search.process import Placement
 from spotsweep.sweep import Sweep
@@ -36,6 +37,9 @@ class Cluster:
         self._running: dict[Any, str] = {}  # The machine name of each Ray task.
         self._inputs, self._crashes = inputs, 0
         self._stopping, self._stop_key, self._has_run = threading.Event(), f"stops/{uuid.uuid4().hex}", False
+
+    def dry_run(self, folder: Path) -> int:
+        return in_a_new_interpreter(folder)
 
     def start(self, sweep: Sweep) -> None:
         self._sweep, self._claims = sweep, Claims(sweep.store)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from spotsweep.data.dataset import Manifest
 from spotsweep.errors import BadInput, SweepError
 from spotsweep.objective import Objective
+from spotsweep.search.dry_run import Launcher, in_a_new_interpreter
 from spotsweep.search.preflight import pretrained_weights, try_models, user_code
 from spotsweep.spec.load import blaming, load
 from spotsweep.spec.locate import locate
@@ -98,12 +99,13 @@ class Inputs:
             Objective.of(self.config, prepared.summary)
         return prepared
 
-    def try_models(self, *, strict: bool) -> dict[str, bytes]:
+    def try_models(self, *, strict: bool, launch: Launcher = in_a_new_interpreter) -> dict[str, bytes]:
         """Returns the pretrained weights. `strict` also refuses a model that only raises."""
         summary = self.data.summary
         with blaming(self.path):
             weights = pretrained_weights(self.spec)
-            error = try_models(self.spec, summary, self.code | weights, max(60, 60 * self.config.search.stall_minutes))
+            seconds = 60 * max(1, self.config.search.stall_minutes)
+            error = try_models(self.spec, summary, self.code | weights, seconds, launch)
         if error and strict:
             raise SweepError(f"No model of this sweep can be built. {error}")
         return weights

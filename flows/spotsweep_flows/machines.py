@@ -1,6 +1,7 @@
 """What the flow needs from a place to run."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Protocol
 
 from spotsweep.sweep import Sweep
@@ -9,6 +10,9 @@ Tasks = dict[str, Callable[[], None]]  # By the names that Prefect shows.
 
 
 class Machines(Protocol):
+    def dry_run(self, folder: Path) -> int:
+        """Try the sweep's models on this computer, in another process, and give its exit code."""
+
     def start(self, sweep: Sweep) -> None:
         """Whatever need not wait for Prefect to boot."""
 

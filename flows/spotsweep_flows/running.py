@@ -16,6 +16,7 @@ from spotsweep_flows.console import say, show
 from spotsweep_flows.display import describe_data, leaderboard, result_lines
 from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.lock import Refused, locked
+from spotsweep_flows.machines import Machines
 from spotsweep_flows.notify import notifying
 from spotsweep_flows.prefect_client import prefect_api, reporting_to
 from spotsweep_flows.progress import showing
@@ -41,7 +42,7 @@ def _run(request: Request, on_open: Callable[[], None]) -> dict[str, Any]:
         store, machines = request.open(lock, stack)
         stack.callback(machines.stop)
         on_open()
-        sweep = _begin(inputs, store, CancelWatch(store, request.results, request.started))
+        sweep = _begin(inputs, store, machines, CancelWatch(store, request.results, request.started))
         machines.start(sweep)
         tracker = Tracker(sweep, say)
         try:
@@ -57,7 +58,7 @@ def _run(request: Request, on_open: Callable[[], None]) -> dict[str, Any]:
     return result
 
 
-def _begin(inputs: Inputs, store: Store, cancels: CancelWatch) -> Sweep:
+def _begin(inputs: Inputs, store: Store, machines: Machines, cancels: CancelWatch) -> Sweep:
     is_new = store.get("sweep.json") is None
     if not is_new:
         inputs.keep_splits(Sweep(store).manifest)
@@ -68,7 +69,7 @@ def _begin(inputs: Inputs, store: Store, cancels: CancelWatch) -> Sweep:
         cancels.settle()
         raise
     if is_new:
-        weights = inputs.try_models(strict=inputs.on != "local")
+        weights = inputs.try_models(strict=inputs.on != "local", launch=machines.dry_run)
         put_many(store, {f"files/{name}": data for name, data in weights.items()})
     try:
         sweep = Sweep.begin(store, inputs.spec, inputs.data, inputs.code)

@@ -56,9 +56,8 @@ class S3Store:
                 self._aws.timing.sleep(0.05 * (CONFLICT_TRIES - tries_left))
         return True
 
-    def list(self, folder: str, after: str = "") -> dict[str, str]:
-        start = {"StartAfter": self._prefix + after} if after else {}
-        objects = self._objects(f"{self._prefix}{folder}/", **start)
+    def list(self, folder: str) -> dict[str, str]:
+        objects = self._objects(f"{self._prefix}{folder}/")
         return {each["Key"].removeprefix(self._prefix): each["ETag"] for each in objects}
 
     def delete(self, key: str) -> None:

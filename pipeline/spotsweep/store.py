@@ -5,7 +5,7 @@ import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -24,8 +24,8 @@ class Store(Protocol):
     def create(self, key: str, data: bytes) -> bool:
         """Write unless the key exists. Rivals must write different bytes: that is how a lost reply is settled."""
 
-    def list(self, folder: str, after: str = "") -> dict[str, str]:
-        """The keys under `folder` that sort after `after`, in order, each with a token that changes when it does."""
+    def list(self, folder: str) -> dict[str, str]:
+        """The keys under `folder`, in order, each with a token that changes when it does."""
 
     def delete(self, key: str) -> None: ...
 
@@ -93,17 +93,14 @@ class FolderStore:
                 return False
         return True
 
-    def list(self, folder: str, after: str = "") -> dict[str, str]:
+    def list(self, folder: str) -> dict[str, str]:
         found = {}
         for parent, _, names in os.walk(self.root / folder):
             prefix = Path(parent).relative_to(self.root).as_posix()
             for name in names:
-                if (key := f"{prefix}/{name}") > after:
-                    try:
-                        stat = Path(parent, name).stat()
-                    except FileNotFoundError:
-                        continue
-                    found[key] = f"{stat.st_ino}-{stat.st_mtime_ns}-{stat.st_size}"
+                with suppress(FileNotFoundError):
+                    stat = Path(parent, name).stat()
+                    found[f"{prefix}/{name}"] = f"{stat.st_ino}-{stat.st_mtime_ns}-{stat.st_size}"
         return dict(sorted(found.items()))
 
     def delete(self, key: str) -> None:

@@ -26,7 +26,7 @@ def test_the_store_contract(request, tmp_path, kind):
         store.put(key, b"old")
     before = store.list("x")
     store.put("x/1", b"new")
-    assert list(before) == ["x/1", "x/2", "x/deep/3"] and list(store.list("x", after="x/2")) == ["x/deep/3"]
+    assert list(before) == ["x/1", "x/2", "x/deep/3"]
     assert [key for key, version in store.list("x").items() if version != before[key]] == ["x/1"]
     with ThreadPoolExecutor(8) as threads:
         won = list(threads.map(lambda rival: store.create("claim", bytes([rival])), range(8)))

@@ -114,6 +114,8 @@ def test_destroy_deletes_nothing_while_the_bucket_holds_the_users_own_data(stack
     assert find_stack(aws, stack.name) == stack
 
 
-def test_a_run_on_aws_does_not_put_the_stacks_key_on_mlflows_uploads(stack_in_memory, tmp_path):
-    Instances(stack_in_memory[0], Inputs(write_spec(tmp_path), [], "aws"))
-    assert "MLFLOW_S3_UPLOAD_EXTRA_ARGS" not in os.environ
+def test_a_run_on_aws_encrypts_mlflows_uploads_with_the_key(stack_in_memory, tmp_path, monkeypatch):
+    aws, stack = stack_in_memory
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    Instances(aws, Inputs(write_spec(tmp_path), [], "aws"))
+    assert stack.outputs["Key"] in os.environ["MLFLOW_S3_UPLOAD_EXTRA_ARGS"]

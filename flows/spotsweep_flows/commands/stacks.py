@@ -97,6 +97,6 @@ def destroy(
         return
     say(
         f"Removed {stack} and its bucket. Its key ($1 a month) is kept, because whatever else it encrypts could not be "
-        "read without it: snapshots, say, or models that spotsweep 0.2.0 sent to MLflow's S3 store. "
+        "read without it: snapshots, say, or models that runs on AWS sent to MLflow's S3 store. "
         f"Once nothing needs it, run:\n  aws kms schedule-key-deletion --region {aws.region} --key-id {key}"
     )

@@ -67,7 +67,8 @@ def _early_state(place: Place) -> str | None:
 
 def _state(sweep: Sweep, place: Place) -> str:
     if not sweep.pending():
-        return "finished" if sweep.finals(sweep.trials()) else "failed"
+        has_a_model = sweep.finals(sweep.trials()) and not (sweep.result() or {}).get("error")
+        return "finished" if has_a_model else "failed"
     if sweep.is_cancelled():
         return "cancelled"
     return "running" if is_attended(place) or (place.spending() or {}).get("running") else "stopped"

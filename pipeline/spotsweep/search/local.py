@@ -1,6 +1,10 @@
-"""The process that is this computer's machine. It reads its orders from a line of input, and stops when that closes."""
+"""The process that is this computer's machine. It imports torch, and the libraries that its arguments name, at once.
+
+Each line of its input is the folder of a dry run, until one holds its orders. It stops when its input closes.
+"""
 
 import gc
+import importlib
 import json
 import os
 import select
@@ -10,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from spotsweep.errors import explain
+from spotsweep.search.dry_run import in_a_fork
 from spotsweep.search.job import Job
 from spotsweep.store import FolderStore
 
@@ -21,31 +26,38 @@ def main() -> None:
     gc.disable()  # Until the imports are done.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    reply: dict[str, object] = {}
     try:
-        from spotsweep.search.machine import run_machine
-
-        folder, name, data, wrap_up_at, storage_url = json.loads(sys.stdin.readline())
-        store = FolderStore(folder)
-        (store.root / "logs").mkdir(exist_ok=True)
-        with (store.root / "logs" / f"{name}.log").open("a") as log:
-            os.dup2(log.fileno(), sys.stdout.fileno())
-            os.dup2(log.fileno(), sys.stderr.fileno())
-        job = Job(
-            open_store=partial(FolderStore, folder),
-            machine=name,
-            data=Path(data),
-            disk=store.root,
-            scratch=store.root / ".scratch",
-            grace_seconds=GRACE_SECONDS,
-            wrap_up_at=wrap_up_at,
-            storage_url=storage_url,
-        )
-        run_machine(job, lambda: bool(select.select([sys.stdin], [], [], 0)[0] or store.get("cancel")))
-        reply: dict[str, object] = {}
+        for library in ("spotsweep.search.machine", *sys.argv[1:]):
+            importlib.import_module(library)
+        while isinstance(message := json.loads(sys.stdin.readline()), str):
+            print(json.dumps({"exit_code": in_a_fork(Path(message))}), file=replies, flush=True)
+        _train(*message)
     except Exception as error:
         reply = {"error": explain(error), "exit_code": getattr(error, "exit_code", 1)}
     print(json.dumps(reply), file=replies, flush=True)
     os._exit(0)  # Tearing torch down takes most of a second.
+
+
+def _train(folder: str, name: str, data: str, wrap_up_at: float, storage_url: str | None) -> None:
+    from spotsweep.search.machine import run_machine
+
+    store = FolderStore(folder)
+    (store.root / "logs").mkdir(exist_ok=True)
+    with (store.root / "logs" / f"{name}.log").open("a") as log:
+        os.dup2(log.fileno(), sys.stdout.fileno())
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    job = Job(
+        open_store=partial(FolderStore, folder),
+        machine=name,
+        data=Path(data),
+        disk=store.root,
+        scratch=store.root / ".scratch",
+        grace_seconds=GRACE_SECONDS,
+        wrap_up_at=wrap_up_at,
+        storage_url=storage_url,
+    )
+    run_machine(job, lambda: bool(select.select([sys.stdin], [], [], 0)[0] or store.get("cancel")))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from spotsweep.data.shelf import read_cached, write_cached
 from spotsweep.errors import BadInput, suggest
 from spotsweep.hashing import digest
 from spotsweep.home import home
-from spotsweep.search.dry_run import dry_run
+from spotsweep.search.dry_run import Launcher, dry_run, in_a_new_interpreter
 from spotsweep.search.imports import imported_files
 from spotsweep.spec.recipe import SHAPES, Model, Recipe
 from spotsweep.spec.references import is_file_reference, travelling_name
@@ -61,7 +61,13 @@ def pretrained_weights(spec: Spec) -> dict[str, bytes]:
     return weights
 
 
-def try_models(spec: Spec, data: Summary, files: dict[str, bytes], seconds: float = DRY_RUN_SECONDS) -> str | None:
+def try_models(
+    spec: Spec,
+    data: Summary,
+    files: dict[str, bytes],
+    seconds: float = DRY_RUN_SECONDS,
+    launch: Launcher = in_a_new_interpreter,
+) -> str | None:
     """Refuse settings that a model cannot honour, and models that cannot be exported. Each gets so many `seconds`.
 
     If no model can even be built, return why.
@@ -72,7 +78,7 @@ def try_models(spec: Spec, data: Summary, files: dict[str, bytes], seconds: floa
     variants = list(_variants(doubtful))
     untried = [recipe for recipe in variants if read_cached(_pass_file(recipe, data.shape)) is None]
     errors = []
-    for recipe, error in zip(untried, dry_run(untried, data.shape, files, seconds), strict=True):
+    for recipe, error in zip(untried, dry_run(untried, data.shape, files, seconds, launch), strict=True):
         if error:  # Such a trial will be recorded as failed, and the others may do well.
             errors.append(f"{recipe.model.name}: {error}")
         elif not _has_user_code(recipe):  # Which may depend on anything.

@@ -9,7 +9,7 @@ from torch.autograd import grad
 from spotsweep.watchdog import heartbeat
 
 MAX_ITERATIONS = 20
-TOLERANCE = 0.01
+TOLERANCE = 1e-4  # With a looser one, Lanczos often stops at the second eigenvalue.
 
 
 def curvature(loss: Tensor, parameters: Sequence[Tensor]) -> dict[str, float | None]:

@@ -38,9 +38,10 @@ class Features:
         views = [(), (3,), (2,), (2, 3)][: 4 if flips.vflip else 2 if flips.flip else 1]
         model = network.recipe.model
         chunks = images.chunks(len(images))
-        folder = folder / digest(model.name, model.args, images.device.type, torch.get_num_threads(), chunks[0].stop)
+        settings = digest(model.name, model.args, images.device.type, torch.get_num_threads(), chunks[0].stop)
+        folder = folder.with_name(f"{folder.name}-{settings}")
         with blaming_the_machine():
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(exist_ok=True)
         jobs = {folder / f"{view}-{chunk.start}": (view, chunk) for view in views for chunk in chunks}
         # First the chunks that no other worker is busy with, then the rest.
         for wait in (False, True):

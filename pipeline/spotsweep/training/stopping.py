@@ -20,9 +20,9 @@ def has_stalled(curve: Curve, patience: int, warmup_epochs: int) -> bool:
     """Whether more than `patience` epochs have passed since the warm-up with no better score and no lower loss."""
     if not curve:
         return False
-    highest_score = np.argmax([epoch["merit"] for epoch in curve])
-    lowest_loss = np.argmin([epoch["val_loss"] for epoch in curve])
-    return bool(len(curve) - 1 - max(highest_score, lowest_loss, warmup_epochs - 1) > patience)
+    highest_score = int(np.argmax([epoch["merit"] for epoch in curve]))
+    lowest_loss = int(np.argmin([epoch["val_loss"] for epoch in curve]))
+    return len(curve) - 1 - max(highest_score, lowest_loss, warmup_epochs - 1) > patience
 
 
 def leads_beyond_noise(best: np.ndarray, last: np.ndarray, merit: Callable[[np.ndarray], float]) -> bool:

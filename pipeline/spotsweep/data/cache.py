@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from PIL.JpegImagePlugin import JpegImageFile
@@ -62,11 +62,11 @@ class Cache:
 
     def decode(self, items: list[Item], progress: Progress) -> tuple[list[Decoded], list[tuple[str, str]]]:
         """The readable items, and the names of the others with reasons. Forgets all other images."""
-        found = [self._find(item) for item in items]
+        known = self._known()
         with self._database:
-            rows = json.dumps([decoded.row for decoded in found if decoded])
+            rows = json.dumps([known[item.stamp][0] for item in items if item.stamp in known])
             self._database.execute("DELETE FROM images WHERE rowid NOT IN (SELECT value FROM json_each(?))", [rows])
-        missing = [index for index, decoded in enumerate(found) if decoded is None]
+        missing = [index for index, item in enumerate(items) if item.stamp not in known]
         unreadable, cores = [], os.cpu_count() or 1
         chunk = min(CHUNK_BYTES // (3 * self.size[0] * self.size[1]), len(missing) // 50) + cores
         with ThreadPoolExecutor(cores) as threads:  # Pillow releases the GIL.
@@ -75,15 +75,13 @@ class Cache:
                 shares = [[items[index] for index in share] for share in np.array_split(indices, cores)]
                 done = threads.map(lambda share: list(map(self._decode, share)), shares)
                 results = [result for share in done for result in share]
+                outcomes = zip(indices, results, strict=True)
+                unreadable += [(items[index].name, result) for index, result in outcomes if isinstance(result, str)]
                 with self._database:
-                    for index, result in zip(indices, results, strict=True):
-                        if isinstance(result, str):
-                            unreadable.append((items[index].name, result))
-                        else:
-                            self._database.execute(INSERT, result)
-                            found[index] = self._find(items[index])
+                    self._database.executemany(INSERT, (result for result in results if not isinstance(result, str)))
                 progress(start + len(indices), len(missing))
-        return [decoded for decoded in found if decoded], unreadable
+        known = self._known() if missing else known
+        return [Decoded(item, *known[item.stamp]) for item in items if item.stamp in known], unreadable
 
     def pixels(self, image: Decoded) -> np.ndarray:
         (data,) = self._database.execute("SELECT data FROM images WHERE rowid = ?", (image.row,)).fetchone()
@@ -97,10 +95,9 @@ class Cache:
                 image.pixel_hash = found
                 self._database.execute("UPDATE images SET pixel_hash = ? WHERE rowid = ?", (found, image.row))
 
-    def _find(self, item: Item) -> Decoded | None:
-        query = f"SELECT rowid, {FIELDS} FROM images WHERE stamp = ?"
-        row = self._database.execute(query, (item.stamp,)).fetchone()
-        return Decoded(item, *row) if row else None
+    def _known(self) -> dict[str, tuple[Any, ...]]:
+        """By its stamp, each image's row number and fields."""
+        return {row[0]: row[1:] for row in self._database.execute(f"SELECT stamp, rowid, {FIELDS} FROM images")}
 
     def _decode(self, item: Item) -> tuple[object, ...] | str:
         """The item's row of the table, or why it has none."""

@@ -28,7 +28,7 @@ def main() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     reply: dict[str, object] = {}
     try:
-        for library in ("spotsweep.search.machine", *sys.argv[1:]):
+        for library in ("spotsweep.search.machine", "onnx", *sys.argv[1:]):  # While the data is prepared.
             importlib.import_module(library)
         while isinstance(message := json.loads(sys.stdin.readline()), str):
             print(json.dumps({"exit_code": in_a_fork(Path(message))}), file=replies, flush=True)

@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ from spotsweep.training.images import to_float
 from spotsweep.training.network import Network
 
 MAX_BYTES = 2**31
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 class FromPixels(nn.Module):

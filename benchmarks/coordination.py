@@ -15,8 +15,8 @@ from functools import partial
 from pathlib import Path
 
 from spotsweep.spec.spec import Spec
+from spotsweep.state.sweep import Sweep
 from spotsweep.store import FolderStore
-from spotsweep.sweep import Sweep
 
 LATENCY, EPOCHS = 0.03, 6
 
@@ -37,7 +37,7 @@ class Distant:
 
 def begin(folder, trials):
     from spotsweep.data.prepare import prepare
-    from spotsweep.data.sources import read_source
+    from spotsweep.data.sources.detect import read_source
 
     ranges = {key: {"uniform": [0, 0.5]} for key in ("dropout", "input_dropout", "label_smoothing", "l1", "l2")}
     search = {"trials": trials, "pruner": "median"}
@@ -50,18 +50,18 @@ def work(folder, data, name, latency, epoch_seconds, epochs):
     """Run one worker for so many epochs. Returns the seconds until its first epoch, and from then to its last."""
     import torch
 
-    from spotsweep.search import fitting
-    from spotsweep.search.job import Job
-    from spotsweep.search.worker import Worker
-    from spotsweep.training.run import Progress, Run
+    from spotsweep.training.trainer import Trainer, TrainingProgress
     from spotsweep.watchdog import Watchdog
+    from spotsweep.worker import runner
+    from spotsweep.worker.config import WorkerConfig
+    from spotsweep.worker.loop import Worker
 
-    class Sleeping(Run):
-        def __init__(self, recipe, bench, *_):
-            self._recipe, self._steps, self.progress, self._keeps_last = recipe, 1, Progress(), False
-            self.kept, self.kept_logits, self._begun = {}, torch.zeros(1), begun_by[bench.scratch.parent.name]
+    class Sleeping(Trainer):
+        def __init__(self, recipe, context, *_):
+            self._recipe, self._steps, self.progress, self._keeps_last = recipe, 1, TrainingProgress(), False
+            self.best_weights, self.best_logits, self._begun = {}, torch.zeros(1), begun_by[context.scratch.parent.name]
 
-        def advance(self, _):
+        def run_epoch(self, _):
             self._begun.append(time.monotonic())
             time.sleep(epoch_seconds)
             values = dict.fromkeys(("train_loss", "val_loss", "lr", "seconds", "time"), 1.0)
@@ -71,8 +71,8 @@ def work(folder, data, name, latency, epoch_seconds, epochs):
         def state_dict(self):
             return {}
 
-    fitting.Run, begun_by[name], began = Sleeping, [], time.monotonic()
-    job = Job(
+    runner.Trainer, begun_by[name], began = Sleeping, [], time.monotonic()
+    job = WorkerConfig(
         open_store=partial(Distant, folder / "sweep", latency),
         machine=name,
         data=data,
@@ -95,7 +95,7 @@ def overhead(workers, epochs=12):
 
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         _, data = begin(folder := Path(scratch), 10 * workers)
-        import spotsweep.search.worker  # noqa: F401  Before the threads.
+        import spotsweep.worker.loop  # noqa: F401  Before the threads.
 
         with ThreadPoolExecutor(workers) as threads:
             return sum(threads.map(staggered, range(workers))) / (workers * epochs * 10) - 1
@@ -119,7 +119,7 @@ def joining():
 
 def status(folder):
     from spotsweep_aws.account import Aws
-    from spotsweep_flows import places
+    from spotsweep_flows.access import sweeps as places
     from spotsweep_flows.commands import watching
 
     Aws.connect("us-east-1").client("s3")  # What reaching S3 would cost, besides its requests.

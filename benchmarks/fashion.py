@@ -4,7 +4,7 @@ import gzip
 
 import numpy as np
 
-from spotsweep.data.downloads import download
+from spotsweep.data.sources.downloads import download
 
 
 def fashion_mnist():

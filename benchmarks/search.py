@@ -14,11 +14,11 @@ import optuna
 
 import spotsweep_flows
 from fashion import fashion_mnist
-from spotsweep.search.strategy import Strategy
+from spotsweep.search.searcher import Searcher
 from spotsweep.spec.load import dump
 from spotsweep.spec.spec import Spec
+from spotsweep.state.sweep import Sweep
 from spotsweep.store import FolderStore
-from spotsweep.sweep import Sweep
 
 EPOCHS = 12
 BUDGETS = (5, 10, 20)  # In trials of full length.
@@ -55,7 +55,7 @@ def recorded(folder):
 def replay(folder, strategy, pruner, seed):
     """The best completed score within each budget, and whether a pruned trial would have beaten the last of those."""
     spec = Spec(GRID | {"seed": seed, "search": {"strategy": strategy, "pruner": pruner, "trials": 200}})
-    search, spent, best, pruned, scores = Strategy(spec, optuna.storages.InMemoryStorage(), "sweep"), 0, 0.1, 0, {}
+    search, spent, best, pruned, scores = Searcher(spec, optuna.storages.InMemoryStorage(), "sweep"), 0, 0.1, 0, {}
     for number in range(len(spec.plan)):
         trial = recorded(folder)[tuple(sorted(search.propose(number)[1].items()))]
         state = trial.state
@@ -77,7 +77,7 @@ def replay(folder, strategy, pruner, seed):
 def main(folder, replays, strategies):
     record(folder)
     top = max(trial.score or 0 for trial in recorded(folder).values())
-    print(f"| Strategy | Pruner | {' | '.join(f'{budget} trials' for budget in BUDGETS)} | Winner lost |")
+    print(f"| Searcher | Pruner | {' | '.join(f'{budget} trials' for budget in BUDGETS)} | Winner lost |")
     with ProcessPoolExecutor() as pool:
         for strategy, pruner in product(strategies, ("none", "median", "halving", "hyperband")):
             rows = np.array(

@@ -15,7 +15,7 @@ from pathlib import Path
 from PIL import Image
 
 from fashion import fashion_mnist
-from spotsweep.home import home
+from spotsweep.filesystem import home
 from spotsweep.spec.load import dump, load
 from work import BRIGHTNESS, PRETRAINED, ROTATE_DEG, ROWS, SHIFT
 

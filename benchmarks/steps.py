@@ -19,34 +19,38 @@ from torchvision.transforms import InterpolationMode, v2
 
 import nets
 from fashion import fashion_mnist
-from spotsweep.search.host import keep_freed_memory
+from spotsweep.spec.data_spec import DataSpec
 from spotsweep.spec.recipe import Recipe
-from spotsweep.spec.references import travelling_name
-from spotsweep.spec.shape import Shape
+from spotsweep.spec.references import bundle_path
+from spotsweep.spec.resolve import resolve
 from spotsweep.store import FolderStore
 from spotsweep.training import images as images_module
 from spotsweep.training import lanes
 from spotsweep.training.device import claim_device, half_precision
 from spotsweep.training.images import Images
-from spotsweep.training.run import Bench, Run
 from spotsweep.training.streams import CudaStream
+from spotsweep.training.trainer import Trainer, TrainingContext
+from spotsweep.worker.resources import keep_freed_memory
 from work import BRIGHTNESS, ROTATE_DEG, SHIFT
 
 AUGMENT = {"flip": True, "rotate_deg": ROTATE_DEG, "shift": SHIFT, "brightness": BRIGHTNESS}
 
 
 def ours(model, pixels, labels, device, folder):
-    FolderStore(folder).put(travelling_name("nets.py:any"), Path(nets.__file__).read_bytes())
+    FolderStore(folder).put(bundle_path("nets.py:any"), Path(nets.__file__).read_bytes())
     channels, split = pixels.shape[3], Images(pixels, labels.astype(np.int64), device)
-    bench = Bench(
-        Shape(channels, pixels.shape[1:3], 10, [0.3] * channels, [0.3] * channels), split, split, folder, folder
+    context = TrainingContext(
+        DataSpec(channels, pixels.shape[1:3], 10, [0.3] * channels, [0.3] * channels), split, split, folder, folder
     )
-    run = Run(
-        Recipe(model=model, optimizer={"name": "adam"}, augment=AUGMENT, train={"batch_size": 128}), bench, 0, float
+    run = Trainer(
+        resolve(Recipe(model=model, optimizer={"name": "adam"}, augment=AUGMENT, train={"batch_size": 128}), 0),
+        context,
+        0,
+        float,
     )
-    run.descend(lambda: run.position >= 10).item()
+    run.train_steps(lambda: run.position >= 10).item()
     began = time.monotonic()
-    run.descend(lambda: False).item()
+    run.train_steps(lambda: False).item()
     return (len(pixels) - 10 * 128) / (time.monotonic() - began)
 
 

@@ -11,12 +11,13 @@ import torch
 import torch.nn.functional as F
 
 from fashion import fashion_mnist
+from spotsweep.spec.data_spec import DataSpec
 from spotsweep.spec.recipe import Recipe
-from spotsweep.spec.shape import Shape
-from spotsweep.training import stopping
+from spotsweep.spec.resolve import resolve
+from spotsweep.training import early_stopping
 from spotsweep.training.device import claim_device
 from spotsweep.training.images import Images
-from spotsweep.training.run import Bench, Run
+from spotsweep.training.trainer import Trainer, TrainingContext
 
 SEEDS, SPLITS, PATIENCE = 6, 12, 5
 VALIDATION_SIZES = (30, 200, 1800)
@@ -38,11 +39,11 @@ def record(count, wrong, epochs, sections, seed):
     rows = random.choice(len(IMAGES), count, replace=False)
     labels = np.where(random.random(count) < wrong, random.integers(10, size=count), LABELS[rows])
     train, held_out = Images(IMAGES[rows], labels, device), Images(TEST_IMAGES, TEST_LABELS, device)
-    bench = Bench(Shape(1, (28, 28), 10, [0.29], [0.35]), train, held_out, Path(), Path())
-    recipe = Recipe(**sections, train={"epochs": epochs, "patience": None})
-    run = Run(recipe, bench, seed, lambda logits: curve.append(logits) or len(curve))
+    context = TrainingContext(DataSpec(1, (28, 28), 10, [0.29], [0.35]), train, held_out, Path(), Path())
+    recipe = resolve(Recipe(**sections, train={"epochs": epochs, "patience": None}), count)
+    run = Trainer(recipe, context, seed, lambda logits: curve.append(logits) or len(curve))
     while not run.done:
-        run.advance(lambda: False)
+        run.run_epoch(lambda: False)
     return np.stack(curve)
 
 
@@ -56,16 +57,16 @@ def kept_epochs(logits, labels):
     curve = [{"merit": accuracy(each), "val_loss": loss} for each, loss in zip(logits, losses, strict=True)]
 
     def stopped(curve, warmup_epochs):
-        ends = (end for end in range(len(curve)) if stopping.has_stalled(curve[:end], PATIENCE, warmup_epochs))
+        ends = (end for end in range(len(curve)) if early_stopping.has_stalled(curve[:end], PATIENCE, warmup_epochs))
         return next(ends, len(curve))
 
     score_alone = stopped([epoch | {"val_loss": 0} for epoch in curve], 0)
     end = stopped(curve, int(np.ceil(0.05 * len(curve))))
-    best, last = stopping.best_epoch(curve[:end]), end - 1
-    kept = {"best, stopping by score alone": stopping.best_epoch(curve[:score_alone]), "best": best}
-    for stopping.NOISE_DEVIATIONS in (0.5, 1, 1.5, 2):
-        leads = best != last and stopping.leads_beyond_noise(logits[best], logits[last], accuracy)
-        kept[f"last, unless {stopping.NOISE_DEVIATIONS} deviations behind"] = best if leads else last
+    best, last = early_stopping.best_epoch(curve[:end]), end - 1
+    kept = {"best, stopping by score alone": early_stopping.best_epoch(curve[:score_alone]), "best": best}
+    for early_stopping.NOISE_DEVIATIONS in (0.5, 1, 1.5, 2):
+        leads = best != last and early_stopping.leads_beyond_noise(logits[best], logits[last], accuracy)
+        kept[f"last, unless {early_stopping.NOISE_DEVIATIONS} deviations behind"] = best if leads else last
     return kept | {"last": last}
 
 

@@ -69,7 +69,7 @@ def denormals():
 @pytest.fixture(scope="session")
 def prefect(home):
     """Keeps the home's Prefect server up, so that each command need not boot it."""
-    from spotsweep_flows.services import service
+    from spotsweep_flows.servers.shared import service
 
     with service("prefect", home / "prefect") as url:
         yield f"{url}/api"
@@ -78,10 +78,10 @@ def prefect(home):
 @pytest.fixture
 def moto(tmp_path, monkeypatch):
     """A rehearsal of the test's own, which outlives the commands that use it."""
-    from spotsweep_flows.accounts import account
+    from spotsweep_flows.access.accounts import RehearsalAccount
 
     monkeypatch.setenv("SPOTSWEEP_MOTO_HOME", str(tmp_path / "moto"))
-    with account("moto", stack="spotsweep") as aws:
+    with RehearsalAccount().connect(stack="spotsweep") as aws:
         yield aws
 
 

@@ -13,22 +13,23 @@ from moto.core import DEFAULT_ACCOUNT_ID
 from moto.ec2.models import ec2_backends
 
 from clock import Clock
-from spotsweep.records import Trial
-from spotsweep.search.claims import Claims
 from spotsweep.spec.spec import Spec
-from spotsweep.sweep import Sweep
-from spotsweep_aws import deadman, reaper
+from spotsweep.state.cancel import CancelWatch, request_cancel
+from spotsweep.state.claims import Claims
+from spotsweep.state.records import Trial
+from spotsweep.state.sweep import Sweep
 from spotsweep_aws.account import Aws, Timing, tags_of
-from spotsweep_aws.budget import ADDRESS_PRICE, GIB_PRICE, Budget
-from spotsweep_aws.ledger import Exit, Ledger
+from spotsweep_aws.ec2 import deadman, reaper
+from spotsweep_aws.ec2.budget import ADDRESS_PRICE, GIB_PRICE, Budget
+from spotsweep_aws.ec2.ledger import Exit, Ledger
 from spotsweep_aws.rehearsal.connect import dummy_session
 from spotsweep_aws.rehearsal.strict import Strict, list_price, refuse, spot_price
 from spotsweep_aws.rehearsal.world import World
 from spotsweep_aws.stack import deploy
-from spotsweep_flows.cancelling import CancelWatch, request_cancel
-from spotsweep_flows.cloud import Instances, release_all, site_of
-from spotsweep_flows.controller import control
-from support import tiny
+from spotsweep_flows.access.accounts import RehearsalAccount
+from spotsweep_flows.backends.ec2_fleet import Ec2Fleet, launch_context, release_all
+from spotsweep_flows.controller.supervise import control
+from support import resolved, tiny
 
 SESSION = dummy_session()
 TICK = 60
@@ -157,11 +158,11 @@ def deployed():
     return deploy(Aws(session), "spotsweep", {}, {"team": "vision"})[0]
 
 
-class InTurns(Instances):
+class InTurns(Ec2Fleet):
     """The real thing, which also tells the clock what its threads are."""
 
-    def __init__(self, simulation, inputs):
-        super().__init__(simulation.aws, inputs)
+    def __init__(self, simulation, inputs, sweep):
+        super().__init__(RehearsalAccount(), simulation.aws, simulation.stack, inputs, sweep)
         self._clock = simulation.clock
 
     def supervisors(self):
@@ -245,7 +246,7 @@ class Simulation:
     def finish(self, task):
         """As pruned, which leaves no winner to test."""
         self.finished[task] += 1
-        record = {"group": 0, "params": {}, "recipe": self.inputs.spec.corners[0], "started": 0, "threads": 1}
+        record = {"group": 0, "params": {}, "recipe": resolved(), "started": 0, "threads": 1}
         self.sweep.save(Trial(number=int(task.removeprefix("trial-")), state="pruned", **record))
 
     def machines(self):
@@ -256,18 +257,17 @@ class Simulation:
         inputs = copy.copy(self.inputs)
         inputs.spec = Spec(tiny(optimizer={"lr": {"log": [0.001, 0.1]}}, search={"trials": self.trials}, cloud=cloud))
         inputs.config = inputs.spec.config
-        machines = InTurns(self, inputs)
         self.sweep = Sweep.begin(self.store, inputs.spec, inputs.data, {})
         cancels.settle()
-        machines.start(sweep := Sweep(self.far_store))
-        return sweep, machines
+        sweep = Sweep(self.far_store)
+        return sweep, InTurns(self, inputs, sweep)
 
     def slots(self):
         """For a test that takes the steps itself."""
         machines = self.machines()[1]
         for preparation in machines.preparations().values():
             preparation()
-        return [task.args[0] for task in Instances.supervisors(machines).values()]
+        return [task.args[0] for task in Ec2Fleet.supervisors(machines).values()]
 
     def control(self):
         """Run the sweep, and run it again after each death. Returns how it ended."""
@@ -280,7 +280,7 @@ class Simulation:
                     self.tick()
                 if self.cancelled_at and self.store.get("sweep.json"):  # `cancel` itself sees the machines out.
                     self.faults.death = 0
-                    release_all(site_of(self.sweep, self.aws, self.stack))
+                    release_all(launch_context(self.sweep, self.aws, self.stack))
                 if self.cancelled_at:
                     return "cancelled"
         self.faults.death = 0  # Each start reads the whole ledger, so at some length it could never get further.

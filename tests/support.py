@@ -16,15 +16,17 @@ import psutil
 from PIL import Image
 
 from spotsweep.data.prepare import prepare
-from spotsweep.data.sources import read_source
-from spotsweep.search.job import Job
-from spotsweep.search.preflight import user_code
+from spotsweep.data.sources.detect import read_source
+from spotsweep.preflight.checks import user_code
 from spotsweep.spec.config import Data
 from spotsweep.spec.load import dump
+from spotsweep.spec.recipe import Recipe
+from spotsweep.spec.resolve import resolve
 from spotsweep.spec.spec import Spec
+from spotsweep.state.sweep import Sweep
 from spotsweep.store import FolderStore, copy_folder
-from spotsweep.sweep import Sweep
 from spotsweep.watchdog import Watchdog
+from spotsweep.worker.config import WorkerConfig
 
 ROOT = Path(__file__).parent.parent
 SPOTSWEEP = [sys.executable, "-P", "-m", "spotsweep_flows"]
@@ -96,6 +98,24 @@ def write_photos(folder, classes=("ant", "bee"), count=10, start=0, size=(12, 12
     return Path(folder)
 
 
+def resolved(**sections):
+    return resolve(Recipe(**sections), train_images=100)
+
+
+def inputs_of(spec, *overrides):
+    from spotsweep_flows.access.accounts import AwsAccount
+    from spotsweep_flows.inputs import Inputs
+
+    return Inputs(spec, overrides, AwsAccount())
+
+
+def local_request(spec, folder, **options):
+    from spotsweep_flows.backends.registry import get_backend
+    from spotsweep_flows.controller.request import RunRequest
+
+    return RunRequest(inputs_of(spec), get_backend("local"), Path(folder), **options)
+
+
 def prepared(source, placed=None, fetch=None, **settings):
     data = Data(source=str(source), **settings)
     return prepare(read_source(data, fetch), data, pretrained=False, progress=lambda *_: None, placed=placed or {})
@@ -109,11 +129,11 @@ def begin(folder, tree, base=ROOT):
 
 def job_for(sweep, machine="machine", **settings):
     from spotsweep.data.dataset import Dataset
-    from spotsweep.home import home
+    from spotsweep.filesystem import home
 
-    data = Dataset(sweep.header.data, home("cache", "data") / sweep.header.data.hash)
+    data = Dataset(sweep.metadata.data, home("cache", "data") / sweep.metadata.data.hash)
     store = partial(FolderStore, sweep.store.url)
-    return Job(
+    return WorkerConfig(
         open_store=store,
         machine=machine,
         data=data.folder,
@@ -126,9 +146,9 @@ def job_for(sweep, machine="machine", **settings):
 
 def work(sweep, machine="machine", should_stop=lambda: False, lanes=0, **settings):
     """Run one worker here and now, in so many pretend lanes."""
-    from spotsweep.search.worker import Worker
     from spotsweep.training.device import claim_device
     from spotsweep.training.lanes import run_in_lanes
+    from spotsweep.worker.loop import Worker
     from streams import PretendStream
 
     job = job_for(sweep, machine, **settings)
@@ -146,7 +166,7 @@ def concluded(folder, tree, base=ROOT):
     from spotsweep.evaluation.outputs import save_outputs
 
     sweep = work(begin(folder, tree, base))
-    return save_outputs(sweep, None, sweep.store)[0]
+    return save_outputs(sweep, None, sweep.store)[0].as_dict()
 
 
 def undisturbed(spec_path, folder):

@@ -7,14 +7,13 @@ import numpy as np
 import timm
 import torch
 
-from spotsweep.spec.recipe import Recipe
-from spotsweep.spec.references import travelling_name
-from spotsweep.spec.shape import Shape
+from spotsweep.spec.data_spec import DataSpec
+from spotsweep.spec.references import bundle_path
 from spotsweep.store import FolderStore
 from spotsweep.training.checkpoint import as_safetensors, pack, unpack, weights_sha256
 from spotsweep.training.images import Images
-from spotsweep.training.run import Bench, Run
-from support import picture
+from spotsweep.training.trainer import Trainer, TrainingContext
+from support import picture, resolved
 
 TIMM = "timm/test_resnet.r160_in1k"
 USER_CODE = """
@@ -74,12 +73,12 @@ FAMILIES = {
 }
 
 
-def make_bench(folder, device):
+def make_context(folder, device):
     files = FolderStore(folder)
-    files.put(travelling_name("own.py:any"), USER_CODE.encode())
+    files.put(bundle_path("own.py:any"), USER_CODE.encode())
     torch.manual_seed(0)
-    files.put(travelling_name(TIMM), as_safetensors(timm.create_model(TIMM[5:], zero_init_last=False).state_dict()))
-    return Bench(Shape(3, (8, 12), 3, [0.3] * 3, [0.2] * 3), *splits(device), Path(folder), Path(folder))
+    files.put(bundle_path(TIMM), as_safetensors(timm.create_model(TIMM[5:], zero_init_last=False).state_dict()))
+    return TrainingContext(DataSpec(3, (8, 12), 3, [0.3] * 3, [0.2] * 3), *splits(device), Path(folder), Path(folder))
 
 
 def splits(device):
@@ -88,23 +87,23 @@ def splits(device):
         yield Images(pixels, labels, device)
 
 
-def start(bench, model, merit=None, **sections):
+def start(context, model, objective=None, **sections):
     rising = itertools.count()
-    recipe = Recipe(model=model, **sections | {"train": {"epochs": 2, "batch_size": 10} | sections.get("train", {})})
-    return Run(recipe, bench, 1, merit or (lambda _: next(rising)))
+    recipe = resolved(model=model, **sections | {"train": {"epochs": 2, "batch_size": 10} | sections.get("train", {})})
+    return Trainer(recipe, context, 1, objective or (lambda _: next(rising)))
 
 
 def finish(run):
     while not run.done:
-        run.advance(lambda: False)
+        run.run_epoch(lambda: False)
     assert not run.progress.diverged
     return weights_sha256({key: value.cpu() for key, value in run.network.state_dict().items()})
 
 
-def resumed(bench, model, steps, **sections):
-    run = start(bench, model, **sections)
+def resumed(context, model, steps, **sections):
+    run = start(context, model, **sections)
     while run.position < steps and not run.done:
-        run.advance(lambda: True)
-    state, run = pack(run.state_dict()), start(bench, model, **sections)
+        run.run_epoch(lambda: True)
+    state, run = pack(run.state_dict()), start(context, model, **sections)
     run.load_state_dict(unpack(state))
     return run

@@ -8,7 +8,7 @@ RUN command -v g++ \
 
 COPY constraints.txt /tmp/constraints.txt
 RUN python3 -m pip install --no-cache-dir --constraint /tmp/constraints.txt \
-        boto3 joblib numpy onnx onnxruntime optuna "psycopg[binary]" pydantic safetensors scipy timm torch \
+        boto3 joblib numpy onnx onnxruntime optuna "psycopg[binary]" pydantic safetensors scipy tenacity timm torch \
     && useradd --uid 1000 --create-home worker
 
 # Only train.compile should wait for a compiler, and botocore would ask for the role's credentials only once.

@@ -12,10 +12,10 @@ from functools import partial
 from pathlib import Path
 
 from spotsweep.errors import BadInput, explain
-from spotsweep.search.job import Job, every
-from spotsweep.sweep import Sweep
+from spotsweep.state.sweep import Sweep
+from spotsweep.worker.config import WorkerConfig, every
 from spotsweep_aws.account import Aws
-from spotsweep_aws.ledger import Exit, Launch, Ledger, Reason
+from spotsweep_aws.ec2.ledger import Exit, Launch, Ledger, Reason
 from spotsweep_aws.s3 import S3Store, prepared_data
 from spotsweep_aws.secrets import get_secret
 from spotsweep_worker.notice import Notice, metadata_url
@@ -55,12 +55,12 @@ def main() -> None:
 
 def _work(store: S3Store, launch: Launch, disk: Path, needs_gpu: bool, is_told_to_stop: Callable[[], bool]) -> Reason:
     gc.disable()  # Until the imports are done.
-    from spotsweep.search.machine import run_machine
+    from spotsweep.worker.main import run_machine
 
     sweep = Sweep(store)
     config = sweep.spec.config
-    S3Store(prepared_data(store.bucket, sweep.header.data.hash)).download(disk / "data")
-    job = Job(
+    S3Store(prepared_data(store.bucket, sweep.metadata.data.hash)).download(disk / "data")
+    job = WorkerConfig(
         open_store=partial(S3Store, store.url),
         machine=launch.machine,
         data=disk / "data",
@@ -70,7 +70,7 @@ def _work(store: S3Store, launch: Launch, disk: Path, needs_gpu: bool, is_told_t
         wrap_up_at=launch.order.wrap_up_at,
         needs_gpu=needs_gpu,
         machines=config.cloud.instances,
-        storage_url=get_secret(Aws.connect(), config.cloud.stack, sweep.header.id) if config.search.storage else None,
+        storage_url=get_secret(Aws.connect(), config.cloud.stack, sweep.metadata.id) if config.search.storage else None,
     )
 
     def check_in() -> bool:

@@ -3,7 +3,8 @@
 import shlex
 from pathlib import Path
 
-from spotsweep_aws.ledger import fact_key, machine_name
+from spotsweep.state import keys
+from spotsweep_aws.ec2.ledger import fact_key, machine_name
 
 
 def user_data(folder: str, image: str, region: str, launch: int, deadline: float, gpu: bool) -> str:
@@ -14,7 +15,7 @@ def user_data(folder: str, image: str, region: str, launch: int, deadline: float
         "FOLDER": folder,
         "LAUNCH": launch,
         "VOLUME_URL": f"{folder}/{fact_key(launch, 'volume')}",
-        "LOG_URL": f"{folder}/logs/{machine_name(launch)}.log",
+        "LOG_URL": f"{folder}/{keys.log(machine_name(launch))}",
         "GPU": str(gpu).lower(),
     }
     shebang, _, script = Path(__file__).with_name("boot.sh").read_text().partition("\n")

@@ -9,30 +9,35 @@ from pathlib import Path
 from typing import Any
 
 from spotsweep.errors import BadInput
-from spotsweep.evaluation.classifier import Classifier
-from spotsweep.evaluation.predict import load_classifier
-from spotsweep.evaluation.published import read_model
+from spotsweep.serving.classifier import Classifier
+from spotsweep.serving.predict import load_classifier
+from spotsweep.state import keys
+from spotsweep.state.published import read_model, read_result
+from spotsweep.state.result import SweepResult
 from spotsweep.store import FolderStore, Store, on_disk
-from spotsweep_flows.places import opened
-from spotsweep_flows.targets import On
+from spotsweep_flows.backends.registry import BackendName, get_backend, open_sweep
 
 
 @dataclass(frozen=True)
 class Result:
-    """`data` is result.json."""
+    """A sweep that has run: its scores, and its model."""
 
-    data: dict[str, Any]
+    _result: SweepResult
     _store: Store
 
     @cached_property
+    def data(self) -> dict[str, Any]:
+        """The contents of result.json."""
+        return self._result.as_dict()
+
+    @cached_property
     def classifier(self) -> Classifier:
-        best = self.data["best"] or {}
-        if cause := best.get("export_error"):
-            raise BadInput(f"{self._store.url} has no model, since its winner's export to ONNX failed: {cause}")
-        if "test" not in best:
+        if (winner := self._result.winner) is None:
             raise BadInput(f"{self._store.url} has no model yet. Run the sweep to its end.")
-        with on_disk(read_model(self._store, self.data)) as folder:
-            return load_classifier(folder / "model")
+        if cause := winner.export_error:
+            raise BadInput(f"{self._store.url} has no model, since its winner's export to ONNX failed: {cause}")
+        with on_disk(read_model(self._store, self._result)) as folder:
+            return load_classifier(folder / keys.MODEL)
 
     def predict(self, files: Sequence[str | PathLike[str]]) -> list[dict[str, Any]]:
         """For each image file: `label`, `confidence`, and `p_<class>` for each class."""
@@ -40,25 +45,28 @@ class Result:
         return [dict(zip(self.classifier.columns, row, strict=True)) for row in rows]
 
 
-def load(folder: str | PathLike[str], on: On = "aws") -> Result:
+def load(folder: str | PathLike[str], on: BackendName = "aws") -> Result:
     """The result of a sweep that has run. `on` says where an s3:// address lies."""
-    with opened(fspath(folder), on) as place:
-        if (result := place.store.get("result.json")) is None:
+    with open_sweep(fspath(folder), on) as location:
+        if (result := read_result(location.store)) is None:
             raise BadInput(f"{fspath(folder)} has no result yet. Run the sweep to its end.")
-        return Result(json.loads(result), place.store)
+        return Result(result, location.store)
 
 
 def run(
     spec: str | PathLike[str],
-    on: On = "local",
+    on: BackendName = "local",
     out: str | PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Result:
     """As `spotsweep run`. A budget stop is a result whose `status` is `budget`; failures raise."""
+    from spotsweep_flows.controller.request import RunRequest
+    from spotsweep_flows.controller.run import run_sweep
     from spotsweep_flows.inputs import Inputs
-    from spotsweep_flows.request import Request
-    from spotsweep_flows.running import run_sweep
 
-    inputs = Inputs(Path(spec), [f"{key}={json.dumps(value)}" for key, value in (overrides or {}).items()], on)
-    request = Request.of(inputs, fspath(out) if out else None)
+    backend = get_backend(on)
+    inputs = Inputs(
+        Path(spec), [f"{key}={json.dumps(value)}" for key, value in (overrides or {}).items()], backend.account
+    )
+    request = RunRequest.of(inputs, backend, fspath(out) if out else None)
     return Result(run_sweep(request), FolderStore(request.folder))

@@ -9,30 +9,31 @@ from typing import TYPE_CHECKING
 
 from spotsweep.data.dataset import Manifest
 from spotsweep.errors import BadInput, SweepError
-from spotsweep.objective import Objective
-from spotsweep.search.dry_run import Launcher, in_a_new_interpreter
-from spotsweep.search.preflight import pretrained_weights, try_models, user_code
+from spotsweep.preflight.checks import pretrained_weights, try_models, user_code
+from spotsweep.preflight.dry_run import Launcher, in_a_new_interpreter
+from spotsweep.scoring.objective import Objective
 from spotsweep.spec.load import blaming, load
-from spotsweep.spec.locate import locate
+from spotsweep.spec.references import locate
 from spotsweep.spec.spec import Spec
+from spotsweep.state import keys
+from spotsweep.state.sweep import Sweep, holds_sweep
 from spotsweep.store import FolderStore
-from spotsweep.sweep import Sweep
-from spotsweep_flows.console import counting
-from spotsweep_flows.places import fetch
-from spotsweep_flows.targets import On
+from spotsweep_flows.access.accounts import Account
+from spotsweep_flows.ui.console import counting
 
 if TYPE_CHECKING:
     from spotsweep.data.listing import Listing
-    from spotsweep.data.prepare import Prepared
+    from spotsweep.data.prepare import PreparedData
 
 SPLIT_SETTINGS = {"val_fraction", "test_fraction", "split_seed", "group_by"}
 
 
 class Inputs:
-    def __init__(self, path: Path, overrides: Sequence[str], on: On) -> None:
-        self.path, self.on = path, on
+    def __init__(self, path: Path, overrides: Sequence[str], account: Account) -> None:
+        self.path = path
+        self._account = account
+        self._placed: dict[str, str] = {}
         written = load(path, overrides)
-        self.placed: dict[str, str] = {}  # The splits that earlier firings of a schedule have settled.
         with blaming(path):
             source = locate(written.config.data.source, path.parent)
             self.spec = Spec(written.tree | {"data": written.tree["data"] | {"source": source}})
@@ -66,10 +67,14 @@ class Inputs:
         """Give each image the split and the row that it has in a stored sweep. Call this before using `data`."""
         self._stored = manifest
 
+    def keep_placements(self, placed: dict[str, str]) -> None:
+        """Give each image the split that an earlier run of a schedule gave it. Call this before using `data`."""
+        self._placed = placed
+
     def _winners_manifest(self) -> Manifest | None:
         """A best.yaml gets the rows of the sweep that it lies in, unless it now asks for other splits."""
         store = FolderStore(self.path.parent)
-        if self.path.name != "best.yaml" or not (store.get("sweep.json") and store.get("manifest.json")):
+        if self.path.name != keys.BEST_YAML or not (holds_sweep(store) and store.get(keys.MANIFEST)):
             return None
         sweep = Sweep(store)
         was, now = (config.data.model_dump(include=SPLIT_SETTINGS) for config in (sweep.spec.config, self.config))
@@ -77,13 +82,13 @@ class Inputs:
 
     @cached_property
     def listing(self) -> "Listing":
-        from spotsweep.data.sources import read_source
+        from spotsweep.data.sources.detect import read_source
 
         with blaming(self.path):
-            return read_source(self.config.data, partial(fetch, on=self.on, stack=self.config.cloud.stack))
+            return read_source(self.config.data, partial(self._account.fetch, stack=self.config.cloud.stack))
 
     @cached_property
-    def data(self) -> "Prepared":
+    def data(self) -> "PreparedData":
         from spotsweep.data.prepare import prepare
 
         listing, pretrained = self.listing, any(recipe.model.timm_name for recipe in self.spec.corners)
@@ -93,7 +98,7 @@ class Inputs:
                 self.config.data,
                 pretrained=pretrained,
                 progress=progress,
-                placed=self.placed,
+                placed=self._placed,
                 stored=self._stored,
             )
             Objective.of(self.config, prepared.summary)

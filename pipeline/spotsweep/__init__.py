@@ -1,3 +1,3 @@
 """The training pipeline: sweep file, data, training, search, evaluation and tracking."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
-from spotsweep.passwords import without_password
+from spotsweep.formatting import without_password
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 

@@ -6,12 +6,20 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from multiprocessing import RawArray, RawValue
 
-_report_progress: ContextVar[Callable[[], None]] = ContextVar("report_progress", default=lambda: None)
+_set_watched: ContextVar[Callable[[bool], None]] = ContextVar("set_watched", default=lambda _: None)
 
 
 def heartbeat() -> None:
     """Tell this thread's watchdog, if it has one, that the work has moved on."""
-    _report_progress.get()()
+    _set_watched.get()(True)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For a wait that is no stall, because it lasts only as long as another thread's work, which is watched."""
+    _set_watched.get()(False)
+    yield
+    heartbeat()
 
 
 class Watchdog:
@@ -31,17 +39,17 @@ class Watchdog:
         """In the worker: expect heartbeats from this thread until the block ends."""
         slot = self._free_slots.pop()
 
-        def report() -> None:
-            self._heartbeats[slot] = self._clock.value
+        def set_watched(is_watched: bool) -> None:
+            self._heartbeats[slot] = self._clock.value if is_watched else math.inf
 
         self._is_trial[slot] = is_trial
-        token = _report_progress.set(report)
-        report()
+        token = _set_watched.set(set_watched)
+        set_watched(True)
         try:
             yield
         finally:
-            _report_progress.reset(token)
-            self._heartbeats[slot] = math.inf
+            _set_watched.reset(token)
+            set_watched(False)
             self._free_slots.append(slot)
 
     def tick(self, seconds: float) -> None:

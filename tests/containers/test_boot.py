@@ -13,15 +13,15 @@ from pathlib import Path
 import pytest
 
 from spotsweep.errors import SweepError
-from spotsweep.search.claims import Claims
 from spotsweep.spec.load import load
+from spotsweep.state.claims import Claims
+from spotsweep.state.sweep import Sweep
 from spotsweep.store import copy_folder
-from spotsweep.sweep import Sweep
 from spotsweep_aws.account import Timing
-from spotsweep_aws.budget import Budget
-from spotsweep_aws.ledger import Ledger, Volume
-from spotsweep_aws.offers import instance_types, ladder
-from spotsweep_aws.orders import Plan, write_order
+from spotsweep_aws.ec2.budget import Budget
+from spotsweep_aws.ec2.launch_request import Plan, write_order
+from spotsweep_aws.ec2.ledger import Ledger, Volume
+from spotsweep_aws.ec2.offers import instance_types, ladder
 from spotsweep_aws.rehearsal.strict import AMI
 from spotsweep_aws.s3 import S3Store, prepared_data
 from spotsweep_aws.stack import find_stack
@@ -147,7 +147,7 @@ def test_the_image_trains_under_the_boot_script_and_resumes_from_its_volume(moto
     store = S3Store(f"{url}/sweeps/a", moto)
     copy_folder(local.store, store, "files")
     store.put("sweep.json", local.store.get("sweep.json"))
-    S3Store(prepared_data(store.bucket, local.header.data.hash), moto).upload(job_for(local).data)
+    S3Store(prepared_data(store.bucket, local.metadata.data.hash), moto).upload(job_for(local).data)
     host = Host(tmp_path / "host", moto, sweep := Sweep(store), name)
     (host.root / "dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_vol0abc").symlink_to(device)
 

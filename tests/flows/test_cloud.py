@@ -15,27 +15,29 @@ from pathlib import Path
 
 import psycopg
 import pytest
+import tenacity
 
 from policy import denied, recorded, recording
 from spotsweep.errors import SweepError
 from spotsweep.search import database
-from spotsweep.search.strategy import Strategy
+from spotsweep.search.searcher import Searcher
 from spotsweep.spec.spec import Spec
+from spotsweep.state.sweep import Sweep
 from spotsweep.store import FolderStore
-from spotsweep.sweep import Sweep
-from spotsweep_aws import deadman, reaper
-from spotsweep_aws.ledger import Ledger
+from spotsweep_aws.ec2 import deadman, reaper
+from spotsweep_aws.ec2.ledger import Ledger
 from spotsweep_aws.s3 import S3Store
 from spotsweep_aws.stack import find_stack
-from spotsweep_flows.accounts import account
+from spotsweep_flows.access.accounts import RehearsalAccount
+from spotsweep_flows.backends.registry import get_backend
 from spotsweep_flows.commands.watching import list_sweeps, status
-from spotsweep_flows.inputs import Inputs
-from spotsweep_flows.request import Request
-from spotsweep_flows.services import up_since
+from spotsweep_flows.controller.request import RunRequest
+from spotsweep_flows.servers.shared import up_since
 from support import (
     SPOTSWEEP,
     assert_mirrored,
     free_port,
+    inputs_of,
     result_in,
     slow_spec,
     spotsweep,
@@ -111,7 +113,7 @@ def test_an_interrupted_sweep_on_postgres_matches_a_local_one_within_its_policie
     options = ["--on", "moto", "--set", f"search.storage={postgres}"]
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    with account("moto", stack="spotsweep") as aws:
+    with RehearsalAccount().connect(stack="spotsweep") as aws:
         assert "At worst the machines cost $10.00" in spotsweep("check", spec, *options)
         output = spotsweep("run", spec, "--out", "out", "--interrupt", 1, *options, env={"AWS_PROFILE": "never-read"})
         assert "finished" in spotsweep("list", "--on", "moto") and "Nothing" in spotsweep("reap", "--on", "moto")
@@ -131,17 +133,17 @@ def test_an_interrupted_sweep_on_postgres_matches_a_local_one_within_its_policie
 def test_a_search_waits_for_its_database_and_then_names_it(postgres, monkeypatch):
     with psycopg.connect(postgres, autocommit=True) as admin:
         admin.execute("CREATE DATABASE away")
-        strategy = Strategy(Spec(tiny()), database.open_database(postgres.replace("/postgres", "/away")), "sweep")
+        searcher = Searcher(Spec(tiny()), database.open_database(postgres.replace("/postgres", "/away")), "sweep")
         admin.execute("ALTER DATABASE away ALLOW_CONNECTIONS false")
         admin.execute("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = 'away'")
         with (
             monkeypatch.context() as patch,
             pytest.raises(SweepError, match=r"search\.storage: .*not currently accept"),
         ):
-            patch.setattr(database, "PATIENCE_SECONDS", 0)
-            strategy.propose(0)
+            patch.setattr(Searcher.propose.retry, "stop", tenacity.stop_after_attempt(1))
+            searcher.propose(0)
         threading.Timer(0.5, admin.execute, ["ALTER DATABASE away ALLOW_CONNECTIONS true"]).start()
-        assert "optimizer.lr" in strategy.propose(0)[1]
+        assert "optimizer.lr" in searcher.propose(0)[1]
 
 
 def test_a_killed_controller_adopts_its_four_instances(here, moto):
@@ -181,7 +183,7 @@ def test_a_budget_ends_an_instance_and_the_next_rehearsal_resumes_within_its_pol
     assert (cloud["launches"], cloud["running"]) == (1, 0) and cloud["hours"] <= 0.006
     for name, value in recording(here).items():
         monkeypatch.setenv(name, value)
-    with account("moto", stack="spotsweep") as aws:
+    with RehearsalAccount().connect(stack="spotsweep") as aws:
         assert "Resuming" in spotsweep("run", spec, "--on", "moto", "--out", "out")
         assert_within_policies(here, aws)
     assert "runs --on moto" in spotsweep("run", spec, "--out", "out", expect=2)
@@ -193,7 +195,7 @@ def test_a_cancel_at_once_launches_nothing_and_status_agrees_with_list_after_a_k
     with ExitStack() as rehearsal:
         with started(*run) as process:
             spotsweep("cancel", "runs/sweep")
-            aws = rehearsal.enter_context(account("moto", stack="spotsweep"))
+            aws = rehearsal.enter_context(RehearsalAccount().connect(stack="spotsweep"))
             output = process.communicate(timeout=100)[0]
         assert (process.returncode, "was cancelled" in output, aws.instances()) == (1, True, []), output
         assert states(capsys, "runs/sweep") == ["cancelled"] * 4
@@ -208,7 +210,9 @@ def test_a_cancel_at_once_launches_nothing_and_status_agrees_with_list_after_a_k
 
 def test_a_rehearsal_and_a_real_run_get_a_default_folder_each(here):
     FolderStore("runs/sweep").put("remote.json", b'{"on": "moto"}')
-    folders = [Request.of(Inputs(slow_spec(here), [], on), None).folder.name for on in ("moto", "aws", "local")]
+    folders = [
+        RunRequest.of(inputs_of(slow_spec(here)), get_backend(on), None).folder.name for on in ("moto", "aws", "local")
+    ]
     assert folders == ["sweep", "sweep-aws", "sweep-local"]
 
 

@@ -12,24 +12,23 @@ import pytest
 
 from simulation import Memory
 from spotsweep.errors import BadInput, SweepError
+from spotsweep.state.cancel import CancelWatch, request_cancel
 from spotsweep.store import FolderStore
-from spotsweep_flows import cancelling, lock, notify, presence
-from spotsweep_flows.cancelling import CancelWatch, request_cancel
+from spotsweep_flows.access import lock, presence
+from spotsweep_flows.access.lock import locked
 from spotsweep_flows.commands.cancel import cancel
 from spotsweep_flows.commands.watching import list_sweeps, logs, status
-from spotsweep_flows.controller import control
-from spotsweep_flows.inputs import Inputs
-from spotsweep_flows.lock import locked
-from spotsweep_flows.request import Request
-from spotsweep_flows.running import run_sweep
-from support import begin, tiny, write_spec
+from spotsweep_flows.controller import interrupt, notify
+from spotsweep_flows.controller.run import run_sweep
+from spotsweep_flows.controller.supervise import control
+from support import begin, local_request, tiny, write_spec
 
 pytestmark = pytest.mark.usefixtures("here")
 
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(cancelling, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(interrupt, "POLL_SECONDS", 0.02)
     monkeypatch.setattr(presence, "START_SECONDS", 0)
     monkeypatch.setattr(lock, "LOCK_WAIT_SECONDS", 0)
 
@@ -46,11 +45,11 @@ def posts(monkeypatch):
 
 
 def request_for(here, **sections):
-    return Request(Inputs(write_spec(here, notify={"webhook_env": "HOOK"}, **sections), [], "local"), Path("runs/a"))
+    return local_request(write_spec(here, notify={"webhook_env": "HOOK"}, **sections), "runs/a")
 
 
 class Idle:
-    """Machines whose workers end at once."""
+    """A fleet whose workers end at once."""
 
     def __init__(self, preparations=(), is_out_of_budget=False):
         self.preparations = lambda: dict(preparations)
@@ -58,8 +57,8 @@ class Idle:
         self.supervisors = dict
 
 
-def run_controller(sweep, machines):
-    control(sweep, machines, lambda _, work: work(), check=lambda: None)
+def run_controller(sweep, fleet):
+    control(sweep, fleet, lambda _, work: work(), check=lambda: None)
 
 
 @pytest.mark.parametrize("was_cancelled", [False, True])
@@ -190,7 +189,12 @@ def test_a_foreign_file_is_refused_untouched_and_list_goes_on(here, capsys, name
     list_sweeps()
     output = capsys.readouterr()
     assert "runs/b  stopped" in output.out and "Skipped runs/a" in output.err
-    for command in (status, logs, cancel, lambda _: run_sweep(Request(Inputs(write_spec(here), [], "local"), Path(_)))):
+    for command in (
+        status,
+        logs,
+        cancel,
+        lambda out: run_sweep(local_request(write_spec(here), out)),
+    ):
         with pytest.raises(BadInput, match="runs/a"):
             command("runs/a")
     assert [file.name for file in Path("runs/a").iterdir()] == [name]

@@ -14,7 +14,7 @@ from functools import partial
 
 import pytest
 
-from spotsweep_flows.services import service
+from spotsweep_flows.servers.shared import service
 from support import (
     SPOTSWEEP,
     answers,

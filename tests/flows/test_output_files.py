@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from spotsweep.errors import BadInput
-from spotsweep.evaluation.classifier import Classifier
+from spotsweep.serving.classifier import Classifier
 from spotsweep_flows.cli import app
 from support import ROOT, begin, prepared, tiny, write_photos, write_spec
 

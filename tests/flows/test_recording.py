@@ -1,9 +1,11 @@
+from types import SimpleNamespace
+
 import httpx
 import pytest
 from prefect.context import FlowRunContext
 
-from spotsweep_flows.prefect_client import reporting_to
-from spotsweep_flows.recording import Once, as_flow, despite_an_outage
+from spotsweep_flows.controller.prefect import Once, as_flow, despite_an_outage
+from spotsweep_flows.servers.prefect_client import reporting_to
 from support import ask_prefect
 
 
@@ -29,8 +31,8 @@ def test_a_cancel_in_prefect_as_the_work_ends_does_not_leave_the_run_cancelling(
     def work():
         path = f"/flow_runs/{FlowRunContext.get().flow_run.id}"
         ask_prefect(prefect, f"{path}/set_state", {"state": {"type": "CANCELLING"}})
-        return {"status": "finished", "path": path}
+        return SimpleNamespace(status="finished", path=path)
 
     with reporting_to(prefect):
         result = as_flow("late", work, on_cancel=lambda: None)
-    assert ask_prefect(prefect, result["path"])["state_type"] == "CANCELLED"
+    assert ask_prefect(prefect, result.path)["state_type"] == "CANCELLED"

@@ -12,20 +12,19 @@ from ruamel.yaml import YAML
 from policy import denied, recorded, recording
 from spotsweep.errors import BadInput, SweepError
 from spotsweep.spec.config import Schedule
-from spotsweep.sweep import Sweep
+from spotsweep.state.sweep import Sweep
 from spotsweep.tracking.server import connect
-from spotsweep_aws import reaper
+from spotsweep_aws.ec2 import reaper
 from spotsweep_aws.s3 import S3Store
 from spotsweep_aws.stack import deploy, find_stack
-from spotsweep_flows.cron import firings_in_a_month
-from spotsweep_flows.inputs import Inputs
-from spotsweep_flows.request import Request
-from spotsweep_flows.running import run_sweep
+from spotsweep_flows.controller.run import run_sweep
+from spotsweep_flows.scheduling.cron import runs_in_a_month
 from support import (
     ROOT,
     SPOTSWEEP,
     ask_prefect,
     assert_mirrored,
+    local_request,
     result_in,
     slow_spec,
     started,
@@ -83,13 +82,13 @@ def test_a_served_schedule_trains_only_on_new_data_and_keeps_its_splits(here, ap
     sweeps = [
         Sweep(S3Store(url, moto)) for url in S3Store(f"{find_stack(moto, 'spotsweep').url}/sweeps", moto).folders()
     ]
-    first, second = sorted(sweeps, key=lambda sweep: sweep.header.created)
+    first, second = sorted(sweeps, key=lambda sweep: sweep.metadata.created)
     assert first.manifest.placements().items() < second.manifest.placements().items()
-    assert [sweep.result()["cloud"]["launches"] for sweep in sweeps] == [1, 1] and champion("served") == 1
+    assert [sweep.result().cloud.launches for sweep in sweeps] == [1, 1] and champion("served") == 1
     assert any(second.result()["mlflow"]["url"] in each["data"] for each in api("/artifacts/filter", {}))
 
 
-def test_the_deploy_workflow_is_idempotent_and_cancelling_its_firing_releases_the_machine(here, api, moto):
+def test_the_deploy_workflow_is_idempotent_and_cancelling_its_run_releases_the_machine(here, api, moto):
     from prefect.workers.process import ProcessWorker
 
     stack, _ = deploy(
@@ -144,7 +143,7 @@ def test_the_deploy_workflow_is_idempotent_and_cancelling_its_firing_releases_th
     with started(sys.executable, "-m", "prefect", "worker", "start", "--pool", "pool", env=QUICK):
         run = fire(api, "pooled")
         wait_for(lambda: any("/trials/" in key for key in S3Store(stack.url, moto).list("sweeps")))
-        assert ending(api, fire(api, "pooled")) == "CANCELLED", "a firing must not overlap the last"
+        assert ending(api, fire(api, "pooled")) == "CANCELLED", "a scheduled run must not overlap the last"
         api(f"/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}})
         assert ending(api, run) == "CANCELLED"
         wait_for(lambda: not reaper.instances(moto, stack), 60)
@@ -154,7 +153,7 @@ def test_the_champion_moves_for_a_better_model_and_not_for_a_worse_one(here, pre
     champions = []
     for index, lr in enumerate([1e-4, 0.02, 0.002]):
         spec = write_spec(here, "contest", optimizer={"lr": lr}, data={"split_seed": index, "test_fraction": 0.4})
-        run_sweep(Request(Inputs(spec, [], "local"), here / str(index), promote=True))
+        run_sweep(local_request(spec, here / str(index), promote=True))
         champions.append(champion("contest"))
     judged = int(capsys.readouterr().out.rpartition(" images that are new to both")[0].split()[-1])
     assert champions == [1, 2, 2] and 200 < judged < 0.5 * result_in(here / "2")["data"]["test"]
@@ -162,7 +161,7 @@ def test_the_champion_moves_for_a_better_model_and_not_for_a_worse_one(here, pre
     run = connect().get_run(result_in(here / "1")["mlflow"]["run_id"])
     shutil.rmtree(run.info.artifact_uri.removeprefix("file://"))  # As `mlflow gc` does to a deleted run.
     with pytest.raises(SweepError, match="remove the alias champion from version 2"):
-        run_sweep(Request(Inputs(spec, [], "local"), here / "2", promote=True))
+        run_sweep(local_request(spec, here / "2", promote=True))
     assert assert_mirrored(result_in(here / "2")).info.status == "FINISHED"
 
 
@@ -183,9 +182,9 @@ def test_the_sweep_workflow_refuses_to_start_without_a_remote_mlflow():
         *[("61 * * * *", None), ("daily", None), ("0 2 * * 5L", None), ("0 2 31 2 *", None)],
     ],
 )
-def test_firings_in_the_busiest_month(cron, count):
+def test_runs_in_the_busiest_month(cron, count):
     if count:
-        assert firings_in_a_month(Schedule(cron=cron)) == count
+        assert runs_in_a_month(Schedule(cron=cron)) == count
     else:
         with pytest.raises(BadInput, match=r"schedule\.cron"):
-            firings_in_a_month(Schedule(cron=cron))
+            runs_in_a_month(Schedule(cron=cron))

@@ -13,9 +13,9 @@ import timm
 
 import spotsweep_flows
 from spotsweep.errors import BadInput, SweepError
-from spotsweep.home import home
-from spotsweep.records import FinalOutcome
-from spotsweep.spec.references import travelling_name
+from spotsweep.filesystem import home
+from spotsweep.spec.references import bundle_path
+from spotsweep.state.records import FinalOutcome
 from spotsweep.store import FolderStore
 from spotsweep.tracking.server import connect
 from spotsweep.training.checkpoint import as_safetensors
@@ -50,7 +50,7 @@ def test_every_way_of_predicting_gives_the_reported_accuracy(here, family):
 
     (here / "own.py").write_text(SLOW_MODEL)
     FolderStore(home("cache", "weights")).put(
-        travelling_name(TIMM), as_safetensors(timm.create_model(TIMM[5:]).state_dict())
+        bundle_path(TIMM), as_safetensors(timm.create_model(TIMM[5:]).state_dict())
     )
     write_photos(here / "photos" / "train", "abc", count=12, size=(40, 30), suffix=".jpg")
     files = sorted(

@@ -11,16 +11,15 @@ from botocore.exceptions import ClientError
 from moto import mock_aws
 
 from simulation import Faults, Memory, Simulation, deployed
-from spotsweep_aws import reaper
 from spotsweep_aws.account import Aws, as_tags, tags_of
-from spotsweep_aws.budget import Budget, spending
+from spotsweep_aws.ec2 import reaper
+from spotsweep_aws.ec2.budget import Budget, spending
+from spotsweep_aws.ec2.launcher import Launcher
+from spotsweep_aws.ec2.ledger import Launch, Ledger
 from spotsweep_aws.errors import CloudError
-from spotsweep_aws.launcher import Launcher
-from spotsweep_aws.ledger import Launch, Ledger
 from spotsweep_aws.rehearsal.connect import dummy_session
-from spotsweep_flows.cloud import site_of
-from spotsweep_flows.inputs import Inputs
-from support import write_photos, write_spec
+from spotsweep_flows.backends.ec2 import site_of
+from support import inputs_of, write_photos, write_spec
 
 SCHEDULES = int(os.environ.get("FAULT_SCHEDULES", 12))
 
@@ -35,8 +34,8 @@ def stack():
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     photos = write_photos(tmp_path_factory.mktemp("photos"))
-    inputs = Inputs(write_spec(tmp_path_factory.mktemp("spec"), data={"source": str(photos)}), [], "moto")
-    assert inputs.data  # Decoded once, for every copy.
+    inputs = inputs_of(write_spec(tmp_path_factory.mktemp("spec"), data={"source": str(photos)}))
+    assert inputs.data  # DecodedImage once, for every copy.
     return inputs
 
 

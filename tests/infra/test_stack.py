@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 
 import pytest
 from botocore.stub import Stubber
@@ -10,9 +11,9 @@ from spotsweep_aws.account import Aws
 from spotsweep_aws.errors import BadSetup, CloudError
 from spotsweep_aws.rehearsal.connect import dummy_session
 from spotsweep_aws.stack import REVISION, TEMPLATE, Stack, deploy, destroy, find_stack
-from spotsweep_flows.cloud import Instances
-from spotsweep_flows.inputs import Inputs
-from support import write_spec
+from spotsweep_flows.access.accounts import AwsAccount
+from spotsweep_flows.backends.registry import get_backend
+from support import inputs_of, write_spec
 
 RESOURCES = cfn_yaml.load(TEMPLATE)["Resources"]
 
@@ -117,5 +118,6 @@ def test_destroy_deletes_nothing_while_the_bucket_holds_the_users_own_data(stack
 def test_a_run_on_aws_encrypts_mlflows_uploads_with_the_key(stack_in_memory, tmp_path, monkeypatch):
     aws, stack = stack_in_memory
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    Instances(aws, Inputs(write_spec(tmp_path), [], "aws"))
-    assert stack.outputs["Key"] in os.environ["MLFLOW_S3_UPLOAD_EXTRA_ARGS"]
+    monkeypatch.setattr(AwsAccount, "connect", lambda *_: nullcontext(aws))
+    with get_backend("aws").connect(inputs_of(write_spec(tmp_path)), None, None, 0):
+        assert stack.outputs["Key"] in os.environ["MLFLOW_S3_UPLOAD_EXTRA_ARGS"]

@@ -7,7 +7,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as reference
 
 from spotsweep.spec.recipe import Augment
-from spotsweep.training.augment import apply, draw, warps
+from spotsweep.training.augment import apply, draw_params, warps
 from spotsweep.training.images import to_float
 
 SIZES = st.sampled_from([(12, 12), (9, 16), (20, 7)])
@@ -17,8 +17,8 @@ def batch(size=(9, 16), channels=3, count=2):
     return to_float(torch.randint(256, (count, *size, channels), generator=torch.manual_seed(0), dtype=torch.uint8))
 
 
-def applied(images, **draws):
-    return apply(images.clone(), {kind: torch.as_tensor(values) for kind, values in draws.items()})
+def applied(images, **params):
+    return apply(images.clone(), {kind: torch.as_tensor(values) for kind, values in params.items()})
 
 
 @given(
@@ -74,15 +74,15 @@ def test_erasing_agrees_with_torchvision():
 @pytest.mark.parametrize("settings", [{"mixup": 0.5}, {"cutmix": 1}, {"mixup": 0.5, "cutmix": 1}])
 def test_a_mixed_image_has_as_much_of_itself_as_its_label(settings):
     images = (torch.arange(40) % 2).view(-1, 1, 1, 1).expand(-1, 1, 9, 16).float()
-    draws = draw(Augment(**settings), 40, (9, 16), seed=0)
-    own = 1 - (applied(images, **draws) - images).abs().mean((1, 2, 3))
-    assert own.numpy() == pytest.approx(draws["own"], abs=1e-5)
+    params = draw_params(Augment(**settings), 40, (9, 16), seed=0)
+    own = 1 - (applied(images, **params) - images).abs().mean((1, 2, 3))
+    assert own.numpy() == pytest.approx(params["lam"], abs=1e-5)
     assert own.min() < 0.5
 
 
 def test_each_image_draws_its_own_values_within_the_limits():
-    draws = draw(Augment(flip=True, brightness=0.2, erase=0.25), 4000, (20, 20), seed=0)
-    areas = (draws["erase"][:, 2:] - draws["erase"][:, :2]).prod(1) / 400
-    assert (draws["flip"].mean(), (areas > 0).mean()) == pytest.approx((0.5, 0.25), abs=0.03)
-    assert (draws["brightness"].min(), draws["brightness"].max()) == pytest.approx((0.8, 1.2), abs=0.01)
-    assert areas.max() < 0.37 and draws["erase"].min() >= 0 and draws["erase"].max() <= 20
+    params = draw_params(Augment(flip=True, brightness=0.2, erase=0.25), 4000, (20, 20), seed=0)
+    areas = (params["erase"][:, 2:] - params["erase"][:, :2]).prod(1) / 400
+    assert (params["flip"].mean(), (areas > 0).mean()) == pytest.approx((0.5, 0.25), abs=0.03)
+    assert (params["brightness"].min(), params["brightness"].max()) == pytest.approx((0.8, 1.2), abs=0.01)
+    assert areas.max() < 0.37 and params["erase"].min() >= 0 and params["erase"].max() <= 20

@@ -6,10 +6,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from spotsweep.data import shelf
-from spotsweep.home import home
-from spotsweep.locks import holding, is_held
-from spotsweep_flows.places import fetch
+from spotsweep.data import cache
+from spotsweep.filesystem import holding, home, is_held
+from spotsweep_flows.access.accounts import AwsAccount
 from support import prepared, write_photos
 
 
@@ -34,18 +33,18 @@ def test_sources_with_ever_new_names_do_not_fill_the_cache(tmp_path, packed):
 
 
 def test_copies_from_s3_do_not_fill_the_cache(monkeypatch):
-    monkeypatch.setattr("spotsweep_flows.accounts.account", lambda *_, **__: nullcontext(Mock()))
+    monkeypatch.setattr("spotsweep_flows.access.accounts.AwsAccount.connect", lambda *_, **__: nullcontext(Mock()))
     monkeypatch.setattr("spotsweep_aws.s3.S3Store.fetch", lambda _, folder: (folder / "a.png").touch())
-    for day in range(shelf.SOURCES_KEPT + 2):
-        fetch(f"s3://images/{day}", "moto", "spotsweep")
-    assert len(list(home("cache", "s3").glob("*/a.png"))) == shelf.SOURCES_KEPT
+    for day in range(cache.SOURCES_KEPT + 2):
+        AwsAccount().fetch(f"s3://images/{day}", "spotsweep")
+    assert len(list(home("cache", "s3").glob("*/a.png"))) == cache.SOURCES_KEPT
 
 
 def test_the_least_recently_used_folder_goes_unless_a_run_holds_it():
     folder = home("cache", "things")
-    with holding(shelf.cache_folder(folder / "held").with_suffix(".lock"), shared=True):
+    with holding(cache.cache_folder(folder / "held").with_suffix(".lock"), shared=True):
         for name in "abcdae":
-            shelf.cache_folder(folder / name)
+            cache.cache_folder(folder / name)
     assert names_in(folder) == [name + suffix for name in [*"acde", "held"] for suffix in ("", ".lock")]
 
 
@@ -55,8 +54,8 @@ def test_what_earlier_versions_and_kills_left_is_cleared_away():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).touch()
     for name in "abcd":
-        shelf.write_cached(folder / name, b"", room=99)
-        shelf.cache_folder(folder / f"{name}2")
+        cache.write_cached(folder / name, b"", room=99)
+        cache.cache_folder(folder / f"{name}2")
     assert not [name for name in names_in(folder) if name[0] not in "abcd"]
 
 
@@ -65,8 +64,8 @@ def test_rivals_that_fill_and_evict_see_whole_files_or_none():
 
     def churn(rival):
         for index in range(40):
-            shelf.write_cached(file := folder / str((rival + index) % 7), file.name.encode() * 999, room=2)
-            assert shelf.read_cached(file) in (None, file.name.encode() * 999)
+            cache.write_cached(file := folder / str((rival + index) % 7), file.name.encode() * 999, room=2)
+            assert cache.read_cached(file) in (None, file.name.encode() * 999)
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(churn, range(4)))

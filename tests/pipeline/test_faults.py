@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from spotsweep.errors import DeviceFault, MachineFault
-from spotsweep.search.blame import Failed, blaming_the_recipe
-from spotsweep.search.claims import Claims
-from spotsweep.search.machine import place_workers
+from spotsweep.state.claims import Claims
+from spotsweep.worker.faults import Failed, blaming_the_recipe
+from spotsweep.worker.main import place_workers
 from support import ROOT, begin, tiny, work
 
 MODEL = """
@@ -60,8 +60,10 @@ def build(channels, size, classes, mood):
 MACHINE = """
 import sys
 from support import *
-from spotsweep.search import machine, pool, process
-from spotsweep.search.worker import Worker
+from spotsweep.worker import main as machine
+from spotsweep.worker import pool
+from spotsweep.worker import process
+from spotsweep.worker.loop import Worker
 from spotsweep.training.device import claim_device
 from spotsweep.training.lanes import run_in_lanes
 from streams import PretendStream

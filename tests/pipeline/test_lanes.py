@@ -11,14 +11,16 @@ import pytest
 import torch
 
 from spotsweep.errors import DeviceFault
-from spotsweep.search.host import gpu_lanes
-from spotsweep.spec.shape import Shape
-from spotsweep.training import images, lanes, stepper
+from spotsweep.spec.data_spec import DataSpec
+from spotsweep.training import images, lanes
+from spotsweep.training import step as step_module
 from spotsweep.training.device import claim_device
-from spotsweep.training.run import Bench
 from spotsweep.training.streams import CudaStream
+from spotsweep.training.trainer import TrainingContext
+from spotsweep.watchdog import Watchdog, heartbeat
+from spotsweep.worker.resources import gpu_lanes
 from streams import PretendStream
-from training import FAMILIES, finish, make_bench, resumed, start
+from training import FAMILIES, finish, make_context, resumed, start
 
 NOISY = {
     "augment": {"flip": True, "rotate_deg": 9, "erase": 0.3, "mixup": 0.2, "cutmix": 0.5},
@@ -29,12 +31,12 @@ STEPS = {"epochs": 2, "batch_size": 4}  # Each epoch has four such batches, and 
 
 @dataclass
 class Device:
-    bench: Bench
+    context: TrainingContext
     open_stream: object
 
     @property
     def is_gpu(self):
-        return self.bench.train.device.type == "cuda"
+        return self.context.train.device.type == "cuda"
 
     def together(self, *jobs):
         """What each job gives, when each has a lane."""
@@ -53,7 +55,7 @@ class Device:
 def device(request, tmp_path_factory):
     chosen = claim_device("cuda:0" if request.param == "gpu" else "cpu", 1)
     open_stream = partial(CudaStream, chosen) if request.param == "gpu" else PretendStream
-    return Device(make_bench(tmp_path_factory.mktemp("files"), chosen), open_stream)
+    return Device(make_context(tmp_path_factory.mktemp("files"), chosen), open_stream)
 
 
 @pytest.fixture(autouse=True)
@@ -61,47 +63,47 @@ def short_turns(monkeypatch):
     monkeypatch.setattr(lanes, "STEPS_PER_TURN", 2)
 
 
-def trained(bench, model, stop_at=0, train=None, **sections):
+def trained(context, model, stop_at=0, train=None, **sections):
     """The weights, and how many steps were replayed."""
     stream, replays = lanes.current_stream(), itertools.count()
     stream.replay = lambda: (next(replays), type(stream).replay(stream))
     sections["train"] = STEPS | (train or {})
-    run = resumed(bench, model, stop_at, **sections) if stop_at else start(bench, model, **sections)
+    run = resumed(context, model, stop_at, **sections) if stop_at else start(context, model, **sections)
     return finish(run), next(replays)
 
 
-def streamed(bench, monkeypatch):
-    if bench.train.device.type == "cuda":
+def streamed(context, monkeypatch):
+    if context.train.device.type == "cuda":
         monkeypatch.setattr(images, "RESIDENT_SHARE", 0)
-        return make_bench(bench.files, bench.train.device)
-    train = copy.copy(bench.train)
+        return make_context(context.files, context.train.device)
+    train = copy.copy(context.train)
     train.is_resident = False
-    return replace(bench, train=train)
+    return replace(context, train=train)
 
 
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("optimizer", ["adamw", "nesterov", "muon", "rmsprop", "adagrad"])
+@pytest.mark.parametrize("optimizer", ["adamw", "nesterov", "muon", "rmsprop", "adagrad", "own.py:adamax"])
 def test_weights_are_the_same_replayed_eager_resumed_streamed_or_in_company(device, optimizer, half, monkeypatch):
     if device.is_gpu and half == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False):
         pytest.skip("this GPU has no bfloat16")
-    monkeypatch.setattr(stepper, "half_precision", lambda *_: half)
+    monkeypatch.setattr(step_module, "half_precision", lambda *_: half)
     model = FAMILIES["cnn" if device.is_gpu else "mlp"]
     job = partial(trained, model=model, optimizer={"name": optimizer}, **NOISY)
-    ((alone, replays),) = device.together(partial(job, device.bench))
+    ((alone, replays),) = device.together(partial(job, device.context))
     company = device.together(
-        partial(job, device.bench),
-        partial(job, device.bench, train={"cuda_graph": False}),
-        partial(job, device.bench, stop_at=3),
-        partial(job, streamed(device.bench, monkeypatch)),
+        partial(job, device.context),
+        partial(job, device.context, train={"cuda_graph": False}),
+        partial(job, device.context, stop_at=3),
+        partial(job, streamed(device.context, monkeypatch)),
     )
     assert [weights for weights, _ in company] == [alone] * 4
-    is_capturable = optimizer != "adagrad" and (device.is_gpu or optimizer != "rmsprop")
+    is_capturable = optimizer != "adagrad" and (device.is_gpu or optimizer not in ("rmsprop", "own.py:adamax"))
     assert [replays, company[1][1], company[3][1]] == [6 * is_capturable, 0, 6 * is_capturable]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_is_replayed_by_default_one_trial_after_another(device, family):
-    job = partial(trained, device.bench, FAMILIES[family], augment={"flip": True})
+    job = partial(trained, device.context, FAMILIES[family], augment={"flip": True})
     ((eager, _),) = device.together(partial(job, train={"cuda_graph": False}))
     assert device.together(lambda: [job(), job(), job()]) == [[(eager, 6)] * 3]
 
@@ -118,8 +120,8 @@ def test_every_family_is_replayed_by_default_one_trial_after_another(device, fam
     ],
 )
 def test_a_model_that_needs_the_host_runs_eagerly_and_disturbs_no_neighbour(device, habit, reason, capsys):
-    odd = partial(trained, device.bench, {"name": "own.py:Odd", "args": {"habit": habit}})
-    neighbour = partial(trained, device.bench, {"name": "own.py:Odd", "args": {"habit": "none"}}, **NOISY)
+    odd = partial(trained, device.context, {"name": "own.py:Odd", "args": {"habit": habit}})
+    neighbour = partial(trained, device.context, {"name": "own.py:Odd", "args": {"habit": "none"}}, **NOISY)
     (weights, _), beside = device.together(odd, neighbour)
     assert capsys.readouterr().out == f"runs without a CUDA graph, because it {reason}.\n"
     assert [beside] == device.together(neighbour) and beside[1] == 6
@@ -128,7 +130,7 @@ def test_a_model_that_needs_the_host_runs_eagerly_and_disturbs_no_neighbour(devi
 
 def test_a_layer_without_a_deterministic_kernel_trains_and_says_so(device, capsys):
     model = {"name": "own.py:Odd", "args": {"habit": "has no deterministic kernel"}}
-    ((_, replays),) = device.together(partial(trained, device.bench, model))
+    ((_, replays),) = device.together(partial(trained, device.context, model))
     assert (
         capsys.readouterr().out == "will not repeat or resume bit for bit, because put_ has no deterministic kernel.\n"
     )
@@ -140,17 +142,17 @@ def test_a_layer_without_a_deterministic_kernel_trains_and_says_so(device, capsy
 def test_timm_models_are_replayed_and_resume_exactly(name, tmp_path):
     gpu, random = claim_device("cuda:0", 1), np.random.default_rng(0)
     split = images.Images(random.integers(256, size=(21, 224, 224, 3), dtype=np.uint8), np.arange(21) % 3, gpu)
-    bench = Bench(Shape(3, (224, 224), 3, [0.5] * 3, [0.3] * 3), split, split, tmp_path, tmp_path)
-    job = partial(trained, bench, {"name": f"timm/{name}", "pretrained": False, "args": {"drop_path_rate": 0.1}})
-    (whole, replays), (stopped, _) = Device(bench, partial(CudaStream, gpu)).together(job, partial(job, stop_at=3))
+    context = TrainingContext(DataSpec(3, (224, 224), 3, [0.5] * 3, [0.3] * 3), split, split, tmp_path, tmp_path)
+    job = partial(trained, context, {"name": f"timm/{name}", "pretrained": False, "args": {"drop_path_rate": 0.1}})
+    (whole, replays), (stopped, _) = Device(context, partial(CudaStream, gpu)).together(job, partial(job, stop_at=3))
     assert (stopped, replays) == (whole, 6)
 
 
 @pytest.mark.gpu
 def test_a_compiled_model_is_replayed_and_resumes_exactly(tmp_path):
     gpu = claim_device("cuda:0", 1)
-    device = Device(make_bench(tmp_path, gpu), partial(CudaStream, gpu))
-    job = partial(trained, device.bench, FAMILIES["timm"], train={"compile": True}, **NOISY)
+    device = Device(make_context(tmp_path, gpu), partial(CudaStream, gpu))
+    job = partial(trained, device.context, FAMILIES["timm"], train={"compile": True}, **NOISY)
     (whole, replays), (stopped, _) = device.together(job, partial(job, stop_at=3))
     assert (stopped, replays) == (whole, 6)
 
@@ -183,8 +185,45 @@ def test_lanes_take_turns_in_order_and_wait_only_for_their_turn_before(monkeypat
 
     lanes.run_in_lanes(work, 3, Diary)
     turns = [(stream, len(list(group))) for stream, group in itertools.groupby(steps)]
-    assert all(length % 2 == 0 for _, length in turns) and len(turns) > 150
+    assert len(turns) > 150
     assert all(stream.awaited == [*range(1, 101), 102] for stream in streams)
+
+
+@pytest.mark.parametrize(("queued_seconds", "waits"), [(1e9, 6), (-1, 63)])
+def test_a_lane_queues_few_steps_when_the_device_is_slow(monkeypatch, queued_seconds, waits):
+    monkeypatch.setattr(lanes, "STEPS_PER_TURN", 32)
+    monkeypatch.setattr(lanes, "SECONDS_PER_TURN", 1e9)
+    monkeypatch.setattr(lanes, "QUEUED_SECONDS", queued_seconds)
+    stream = Diary()
+
+    def work():
+        with lanes.turn():
+            for _ in range(63):
+                lanes.count_step()
+
+    lanes.run_in_lanes(work, 1, lambda: stream)
+    assert len(stream.awaited) == waits
+
+
+def test_a_lane_that_waits_for_a_busy_neighbour_has_not_stalled():
+    watchdog, is_busy, is_watched, silences = Watchdog(2), iter([True, False]), threading.Event(), []
+
+    def work():
+        if not next(is_busy):
+            with lanes.turn(), watchdog.watching(is_trial=True):
+                is_watched.set()
+                while not silences:
+                    lanes.drain()
+            return
+        is_watched.wait()
+        with lanes.turn(), watchdog.watching(is_trial=True):
+            threading.Event().wait(0.2)  # For the other to queue up behind us.
+            watchdog.tick(600)
+            heartbeat()
+            silences.append(watchdog.silence())
+
+    lanes.run_in_lanes(work, 2, PretendStream)
+    assert silences == [0]
 
 
 def test_after_a_device_fault_no_other_lane_takes_another_step():

@@ -8,14 +8,14 @@ from scipy import special, stats
 from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
-from spotsweep.evaluation import metrics
-from spotsweep.evaluation.classifier import calibrated, combine
-from spotsweep.evaluation.decision import Judge, fit_calibration, misses_allowed
-from spotsweep.evaluation.intervals import bootstrap, class_intervals, mean_interval, wilson
-from spotsweep.evaluation.spreadsheet import write_rows
 from spotsweep.evaluation.verdict import verdict
-from spotsweep.objective import Objective
-from spotsweep.spec.recipe import Recipe
+from spotsweep.scoring import metrics
+from spotsweep.scoring.decision import Scorer, fit_calibration, misses_allowed
+from spotsweep.scoring.intervals import bootstrap, class_intervals, mean_interval, wilson
+from spotsweep.scoring.objective import Objective
+from spotsweep.serving.classifier import calibrated, combine
+from spotsweep.serving.csv import write_rows
+from support import resolved
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # scikit-learn, about absent classes.
 
@@ -33,7 +33,7 @@ def outcomes(draw):
 def test_rates_agree_with_scikit_learn(outcome):
     labels, logits = outcome
     decisions, every = logits.argmax(1), list(range(logits.shape[1]))
-    counts = metrics.Counts.of(labels, decisions, len(every))
+    counts = metrics.ConfusionCounts.of(labels, decisions, len(every))
     tn, fp, fn, tp = reference.multilabel_confusion_matrix(labels, decisions, labels=every).reshape(-1, 4).T
     np.testing.assert_array_equal([counts.tn, counts.fp, counts.fn, counts.tp], [tn, fp, fn, tp])
     expected = reference.precision_recall_fscore_support(labels, decisions, labels=every, zero_division=np.nan)
@@ -96,7 +96,7 @@ def test_intervals_agree_with_scipy(total, share):
 def test_the_interval_of_balanced_accuracy_covers_the_truth():
     random, truth, labels, covered = np.random.default_rng(0), np.array([0.95, 0.7]), np.repeat([0, 1], [200, 25]), []
     for _ in range(1000):
-        counts = metrics.Counts.of(labels, np.where(random.random(225) < truth[labels], labels, 1 - labels), 2)
+        counts = metrics.ConfusionCounts.of(labels, np.where(random.random(225) < truth[labels], labels, 1 - labels), 2)
         low, high = mean_interval(counts.rates()["recall"], class_intervals(counts)["recall"])
         covered.append(low <= truth.mean() <= high)
     assert np.mean(covered) == pytest.approx(0.95, abs=0.02)
@@ -131,9 +131,9 @@ def test_the_fewest_images_that_can_show_a_target():
 @pytest.mark.parametrize("target", [{"min_recall": 0.9}, {"max_fpr": 0.1}])
 def test_a_working_point_keeps_its_promise_95_times_in_100(images, target):
     labels, kept, random = np.repeat([0, 1], images), [], np.random.default_rng(0)
-    judge = Judge(Objective(metric="recall", positive=1, **target), [1, 1], "none", labels)
+    scorer = Scorer(Objective(metric="recall", positive=1, **target), [1, 1], "none", labels)
     for _ in range(4000):
-        bias = judge.rule(np.stack([np.zeros(2 * images), random.normal(2 * labels)], 1)).bias
+        bias = scorer.rule(np.stack([np.zeros(2 * images), random.normal(2 * labels)], 1)).bias
         threshold = bias[0] - bias[1]
         kept.append(stats.norm.sf(threshold, 2) >= 0.9 if "min_recall" in target else stats.norm.sf(threshold) <= 0.1)
     assert 0.945 <= np.mean(kept) < 0.985
@@ -141,10 +141,10 @@ def test_a_working_point_keeps_its_promise_95_times_in_100(images, target):
 
 def test_the_promise_holds_for_the_best_of_many_equal_models():
     labels, kept, random = np.repeat([0, 1], 58), [], np.random.default_rng(0)
-    judge = Judge(Objective(metric="specificity", positive=1, min_recall=0.9), [1, 1], "none", labels)
+    scorer = Scorer(Objective(metric="specificity", positive=1, min_recall=0.9), [1, 1], "none", labels)
     for _ in range(400):
         models = np.stack([np.zeros((20, 116)), random.normal(2 * labels, size=(20, 116))], 2)
-        bias = judge.rule(max(models, key=judge.merit)).bias
+        bias = scorer.rule(max(models, key=scorer.objective_value)).bias
         kept.append(stats.norm.sf(-bias[1], 2) >= 0.9)
     assert np.mean(kept) >= 0.93  # 95%, less two standard errors of this simulation.
 
@@ -159,7 +159,7 @@ def test_the_promise_holds_for_the_best_of_many_equal_models():
     ],
 )
 def test_verdicts(train, val, images, name):
-    assert verdict(train, val, images, Recipe()).name == name
+    assert verdict(train, val, images, resolved()).name == name
 
 
 def test_text_stays_text_in_a_spreadsheet():

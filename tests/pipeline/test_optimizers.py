@@ -5,19 +5,20 @@ import pytest
 import torch
 
 from spotsweep.errors import BadInput
-from spotsweep.spec.recipe import Optimizer, Recipe, Regularize
-from spotsweep.spec.shape import Shape
+from spotsweep.spec.data_spec import DataSpec
+from spotsweep.spec.recipe import Optimizer, Regularize
 from spotsweep.training.network import Network
 from spotsweep.training.optimizers import build_optimizers, lr_factor
 from spotsweep.training.regularize import WeightRegularizer, summed_loss
+from support import resolved
 
 LR, DECAY = 0.01, 0.05
 
 
 def network(model=None, **sections):
     torch.manual_seed(0)
-    recipe = Recipe(model=model or {"name": "mlp", "depth": 1, "width": 3}, **sections)
-    return Network(recipe, Shape(1, (4, 4), 2, [0.5], [0.2]), None)
+    recipe = resolved(model=model or {"name": "mlp", "depth": 1, "width": 3}, **sections)
+    return Network(recipe, DataSpec(1, (4, 4), 2, [0.5], [0.2]), None)
 
 
 def newton_schulz(matrix):
@@ -116,7 +117,7 @@ def test_penalties_have_the_gradients_of_their_formulas(layers):
     net = network({"name": "cnn", "width": 4})
     chosen = [
         m.weight
-        for n, m in net.body.named_modules()
+        for n, m in net.model.named_modules()
         if isinstance(m, torch.nn.Conv2d | torch.nn.Linear) and n in (layers or [n])
     ]
     sum(0.1 * weight.abs().sum() + 0.3 * weight.square().sum() for weight in chosen).backward()
@@ -135,10 +136,10 @@ def test_an_unknown_layer_is_refused_with_the_known_ones():
 
 def test_weight_noise_never_stays_in_the_weights():
     net = network()
-    clean = net.body.head.weight.clone()
+    clean = net.model.head.weight.clone()
     with WeightRegularizer(Regularize(weight_noise=0.3), net.weights()).noise():
-        assert not torch.equal(net.body.head.weight, clean)
-    assert torch.equal(net.body.head.weight, clean)
+        assert not torch.equal(net.model.head.weight, clean)
+    assert torch.equal(net.model.head.weight, clean)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +152,7 @@ def test_weight_noise_never_stays_in_the_weights():
 )
 def test_noise_has_its_mean_and_variance_and_is_for_training_only(settings, variance):
     net, images = network(regularize=settings), torch.full((4000, 1, 4, 4), 0.7)
-    net.body = torch.nn.Flatten()
+    net.model = torch.nn.Flatten()
     noisy = net.train()(images)
     assert (noisy.mean().item(), noisy.var().item()) == pytest.approx((1, variance), abs=0.01)
     torch.testing.assert_close(net.eval()(images), torch.ones(4000, 16))
@@ -161,4 +162,4 @@ def test_the_loss_smooths_mixes_and_weighs_its_targets():
     logits, labels, own, weights = torch.randn(4, 3), torch.tensor([0, 2, 1, 1]), torch.rand(4), torch.rand(4)
     targets = (0.9 * torch.eye(3)[labels] + 0.1 / 3) * weights[:, None]
     expected = -((own[:, None] * targets + (1 - own[:, None]) * targets.roll(1, 0)) * logits.log_softmax(1)).sum()
-    torch.testing.assert_close(summed_loss(logits, {"label": labels, "own": own, "weight": weights}, 0.1), expected)
+    torch.testing.assert_close(summed_loss(logits, {"label": labels, "lam": own, "weight": weights}, 0.1), expected)

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 from sklearn.datasets import load_digits
 
-from spotsweep.evaluation.predict import load_classifier
+from spotsweep.serving.predict import load_classifier
 from support import concluded, tiny, write_photos
 
 DIGITS = load_digits()

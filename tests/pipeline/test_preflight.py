@@ -6,21 +6,21 @@ import pytest
 from torch import nn
 
 from spotsweep.errors import BadInput
-from spotsweep.search import preflight
-from spotsweep.search.preflight import try_models, user_code
+from spotsweep.preflight import checks as preflight
+from spotsweep.preflight.build_and_export import try_recipe
+from spotsweep.preflight.checks import try_models, user_code
+from spotsweep.spec.data_spec import DataSpec
 from spotsweep.spec.recipe import SHAPES
-from spotsweep.spec.references import relocated, travelling_name
-from spotsweep.spec.shape import Shape
+from spotsweep.spec.references import bundle_path, relocated
 from spotsweep.spec.spec import Spec
 from spotsweep.store import on_disk
 from spotsweep.training import export
+from spotsweep.training.model_loading import user_function
 from spotsweep.training.models import ACTIVATIONS
 from spotsweep.training.network import Network
-from spotsweep.training.outside import user_function
-from spotsweep.training.trying import try_recipe
-from support import prepared, tiny
+from support import prepared, resolved, tiny
 
-SHAPE = Shape(3, (10, 7), 2, [0.5] * 3, [0.2] * 3)
+SHAPE = DataSpec(3, (10, 7), 2, [0.5] * 3, [0.2] * 3)
 MODEL = """
 import os, sys, time
 from torch import nn
@@ -64,7 +64,7 @@ def test_a_model_travels_with_all_that_it_imports(tmp_path, layout):
     code = user_code(spec, tmp_path)
     assert not [name for name in code if "unused" in name]
     with on_disk({f"files/{name}": contents for name, contents in code.items()}) as folder:
-        entry = folder / "files" / travelling_name(spec.config.model.name)
+        entry = folder / "files" / bundle_path(spec.config.model.name)
         script = f"import runpy; print(runpy.run_path({entry.name!r})['value'])"
         assert subprocess.check_output([sys.executable, "-c", script], cwd=entry.parent) == b"7\n"
         assert sorted(user_code(Spec(relocated(spec.tree)), folder).values()) == sorted(code.values())
@@ -133,12 +133,12 @@ def test_a_built_in_model_is_tried_only_if_it_may_be_too_large(dry_runs):
 def test_any_kind_of_model_that_does_not_export_is_refused(model, monkeypatch):
     monkeypatch.setattr(export, "MAX_BYTES", 1000)
     with pytest.raises(BadInput, match=r"cannot be exported .* its weights take .* Choose another model"):
-        try_recipe(Spec(tiny(model=model)).corners[0], SHAPE, Path(), export=True)
+        try_recipe(resolved(model=model), SHAPE, Path(), export=True)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_activation_exports(activation):
-    (recipe, _) = Spec(tiny(model={"name": "cnn", "width": 2, "activation": activation})).corners
+    recipe = resolved(model={"name": "cnn", "width": 2, "activation": activation})
     assert export.to_onnx(Network(recipe, SHAPE, Path()))
 
 
@@ -155,6 +155,6 @@ def test_every_activation_exports(activation):
     ids=lambda layers: str(layers[-1]).partition("\n")[0],
 )
 def test_common_layers_export_and_give_torchs_values(layers):
-    network = Network(Spec(tiny()).corners[0], SHAPE, Path())
-    network.body = nn.Sequential(*layers, nn.Flatten())
+    network = Network(resolved(model={"name": "mlp"}), SHAPE, Path())
+    network.model = nn.Sequential(*layers, nn.Flatten())
     assert export.to_onnx(network)  # It compares the two.

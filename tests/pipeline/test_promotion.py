@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from spotsweep.data.dataset import Manifest
-from spotsweep.data.sources import read_source
+from spotsweep.data.sources.detect import read_source
 from spotsweep.evaluation.comparison import Model, compare, task_difference, unseen_images
 from spotsweep.evaluation.outputs import save_outputs
-from spotsweep.evaluation.predict import load_classifier
+from spotsweep.serving.predict import load_classifier
 from spotsweep.tracking.server import connect
 from spotsweep.tracking.tracker import Tracker
 from support import begin, tiny, work, write_photos
@@ -30,7 +30,7 @@ def items_of(sweep):
 
 
 def promoted(sweep, result, files, items=None):
-    model_uri = Tracker(sweep, print).finish(result, files)["model_uri"]
+    model_uri = Tracker(sweep, print).finish(result, files).model_uri
     from spotsweep.tracking.promotion import promote
 
     return promote(model_uri, sweep, items or items_of(sweep))
@@ -78,7 +78,7 @@ def test_an_image_that_has_changed_under_its_name_is_left_out():
     sweep = trained("photos", 0.01)[0]
     model, items = Model(load_classifier(sweep.store.root / "model"), sweep.manifest, "photos"), items_of(sweep)
     shutil.copy(Path("photos", sweep.manifest.names[0]), Path("photos", sweep.manifest.names[-1]))
-    comparison = compare(model, model, items, sweep.header.objective)
+    comparison = compare(model, model, items, sweep.metadata.objective)
     assert (comparison.test.images, comparison.missing, comparison.test.is_better) == (15, 1, False)
 
 

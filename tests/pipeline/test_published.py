@@ -14,9 +14,9 @@ from sklearn.datasets import load_digits
 import spotsweep_flows
 from spotsweep.errors import BadInput
 from spotsweep.evaluation.outputs import retry_failed_test, save_outputs, save_result
-from spotsweep.evaluation.published import read_model, replace_outputs, stored_files
-from spotsweep.locks import holding
-from spotsweep.records import FinalOutcome
+from spotsweep.filesystem import holding
+from spotsweep.state.published import read_model, replace_outputs, stored_files
+from spotsweep.state.records import FinalOutcome
 from spotsweep.store import FolderStore
 from spotsweep.tracking.server import connect
 from spotsweep.tracking.tracker import Tracker
@@ -73,11 +73,11 @@ def test_a_finished_model_outlasts_an_extension_that_is_cancelled(sweep, first, 
     shutil.rmtree(sweep.store.root / "logits")
     sweep.cancel()
     result, files = saved(sweep)
-    assert (result["status"], len(result["trials"])) == ("cancelled", 3)
-    assert result["best"] == first[0]["best"] | {"overtaken_by": 2}
+    assert (result.status, len(result.trials)) == ("cancelled", 3)
+    assert result.best == first[0].best.model_copy(update={"overtaken_by": 2})
     assert files | {"report.html": b""} == first[1] | {"report.html": b""}
     assert b"Winner: trial 0" in files["report.html"] and b"<b>Trial 2</b> has since" in files["report.html"]
-    assert spotsweep_flows.load(sweep.store.root).classifier.settings == first[0]["model"]["settings"]
+    assert spotsweep_flows.load(sweep.store.root).classifier.settings == first[0].model.settings
 
 
 class Killed(BaseException):
@@ -138,13 +138,13 @@ def test_a_copy_loses_the_members_that_a_bag_has_lost_and_keeps_the_users_files(
 
 def test_a_loaded_result_keeps_its_model_when_another_is_published(sweep, first):
     loaded = spotsweep_flows.load(sweep.store.root)
-    assert saved(sweep)[0]["best"]["number"] == 2
-    assert loaded.classifier.settings == first[0]["model"]["settings"]
+    assert saved(sweep)[0].best.number == 2
+    assert loaded.classifier.settings == first[0].model.settings
 
 
 def test_a_model_is_kept_when_its_finals_were_deleted(sweep, first):
     shutil.rmtree(sweep.store.root / "finals")
-    assert saved(sweep)[0]["best"] == first[0]["best"] and stored_files(sweep.store) == first[1]
+    assert saved(sweep)[0].best == first[0].best and stored_files(sweep.store) == first[1]
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_a_winner_that_gives_no_model_fails_the_sweep_and_leaves_the_earlier_mod
     name = sweep.finals(sweep.trials())[0].name
     sweep.store.put(f"finals/{name}/outcome.json", outcome.model_dump_json().encode())
     result, files = saved(sweep)
-    assert result["status"] == "failed" and cause in result["error"] and model_in(files) == model_in(first[1])
+    assert result.status == "failed" and cause in result.error and model_in(files) == model_in(first[1])
     retry_failed_test(sweep)
     assert list(sweep.pending()) == [name] * bool(outcome.error)
 
@@ -167,7 +167,7 @@ def test_a_winner_that_gives_no_model_fails_the_sweep_and_leaves_the_earlier_mod
 def test_report_keeps_the_status(sweep, status):
     stored = saved(begin(sweep.store.root, tree(3, 4)), status)[0]
     report(sweep.store.url)
-    assert result_in(sweep.store.root) == stored and stored["status"] == status
+    assert result_in(sweep.store.root) == stored.as_dict() and stored.status == status
 
 
 def test_report_writes_nothing_while_a_run_has_the_folder(sweep, first, capsys):
@@ -182,25 +182,25 @@ def test_report_writes_nothing_while_a_run_has_the_folder(sweep, first, capsys):
 def test_each_version_in_mlflow_keeps_its_own_scores_and_files(sweep, first):
     def published(sweep):
         result, files = saved(sweep)
-        result["mlflow"] = Tracker(sweep, print).finish(result, files)
+        result.mlflow = Tracker(sweep, print).finish(result, files)
         save_result(sweep, sweep.store, result)
-        assert_mirrored(result)
+        assert_mirrored(result.as_dict())
         return result, files
 
     kept = shutil.move(next(sweep.store.root.glob("finals/winner-0-2-*")), sweep.store.root)
     outcomes = [published(sweep)]
     sweep.cancel()
-    assert published(sweep)[0]["mlflow"] == outcomes[0][0]["mlflow"]
+    assert published(sweep)[0].mlflow == outcomes[0][0].mlflow
     shutil.move(kept, sweep.store.root / "finals")
-    assert saved(sweep)[0]["mlflow"] is None, "the links to another model must go at once"
+    assert saved(sweep)[0].mlflow is None, "the links to another model must go at once"
     outcomes += [published(sweep), published(begin(sweep.store.root, tree(3, None)))]
 
     for number, (result, files) in enumerate(outcomes, 1):
         run = connect().get_run(connect().get_model_version("extended", str(number)).run_id)
         artifacts = Path(run.info.artifact_uri.removeprefix("file://"))
-        assert (run.info.status, run.data.metrics["test_loss"]) == ("FINISHED", result["best"]["test"]["loss"])
+        assert (run.info.status, run.data.metrics["test_loss"]) == ("FINISHED", result.best.test["loss"])
         assert (artifacts / "report.html").read_bytes() == files["report.html"]
-        assert json.loads((artifacts / "result.json").read_bytes()) == result
+        assert json.loads((artifacts / "result.json").read_bytes()) == result.as_dict()
 
 
 def test_the_test_loss_and_auc_are_those_of_the_served_probabilities(tmp_path):

@@ -7,19 +7,19 @@ import timm
 import torch
 
 from spotsweep.errors import BadInput, MachineFault
+from spotsweep.spec.data_spec import DataSpec
 from spotsweep.spec.recipe import Augment, Optimizer, Recipe, Regularize
-from spotsweep.spec.shape import Shape
-from spotsweep.training import run as run_module
-from spotsweep.training import update
+from spotsweep.training import trainer as trainer_module
+from spotsweep.training import weight_update
 from spotsweep.training.checkpoint import pack, unpack, weights_sha256
 from spotsweep.training.curvature import curvature
 from spotsweep.training.device import claim_device
+from spotsweep.training.early_stopping import has_stalled
 from spotsweep.training.epoch import plan_epoch
 from spotsweep.training.export import to_onnx
 from spotsweep.training.images import Images
 from spotsweep.training.optimizers import build_optimizers
-from spotsweep.training.stopping import has_stalled
-from training import FAMILIES, finish, make_bench, resumed, splits, start
+from training import FAMILIES, finish, make_context, resumed, splits, start
 
 CHANGES = [
     *(
@@ -41,18 +41,18 @@ CHANGES = [
 
 
 @pytest.fixture(scope="module")
-def bench(tmp_path_factory):
-    return make_bench(tmp_path_factory.mktemp("files"), claim_device("cpu", 1))
+def context(tmp_path_factory):
+    return make_context(tmp_path_factory.mktemp("files"), claim_device("cpu", 1))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_setting_changes_the_weights_and_resumes_exactly(bench, family):
+def test_every_setting_changes_the_weights_and_resumes_exactly(context, family):
     model = FAMILIES[family]
-    seen = {finish(start(bench, model)): "the defaults"}
+    seen = {finish(start(context, model)): "the defaults"}
     for index, (section, change) in enumerate(CHANGES):
-        weights = finish(start(bench, model, **{section: change}))
+        weights = finish(start(context, model, **{section: change}))
         assert weights not in seen, f"{change} gives the weights of {seen[weights]}"
-        assert finish(resumed(bench, model, 1 + 2 * (index % 2), **{section: change})) == weights, change
+        assert finish(resumed(context, model, 1 + 2 * (index % 2), **{section: change})) == weights, change
         seen[weights] = change
 
 
@@ -62,50 +62,50 @@ def test_every_optimizer_setting_is_covered_above():
 
 
 @pytest.mark.parametrize("name", ["adagrad", "rmsprop"])
-def test_full_matrix_resumes_exactly(bench, name):
+def test_full_matrix_resumes_exactly(context, name):
     model, optimizer = (
         {"name": "mlp", "depth": 1, "width": 1, "activation": "tanh"},
         {"name": name, "full_matrix": True},
     )
-    weights = finish(start(bench, model, optimizer=optimizer))
+    weights = finish(start(context, model, optimizer=optimizer))
     assert (
-        finish(resumed(bench, model, 3, optimizer=optimizer))
+        finish(resumed(context, model, 3, optimizer=optimizer))
         == weights
-        != finish(start(bench, model, optimizer={"name": name}))
+        != finish(start(context, model, optimizer={"name": name}))
     )
 
 
 @pytest.mark.parametrize("family", ["mlp", "cnn", "resnet9"])
-def test_depth_width_and_activation_change_a_built_in_model(bench, family):
+def test_depth_width_and_activation_change_a_built_in_model(context, family):
     changes = [{}, {"depth": 3}, {"width": 5}, {"activation": "gelu"}]
-    assert len({finish(start(bench, FAMILIES[family] | change)) for change in changes}) == 4
+    assert len({finish(start(context, FAMILIES[family] | change)) for change in changes}) == 4
 
 
-def test_dropout_is_refused_where_it_has_nowhere_to_act(bench):
+def test_dropout_is_refused_where_it_has_nowhere_to_act(context):
     with pytest.raises(BadInput, match=r"regularize\.dropout"):
-        start(bench, {"name": "own.py:linear"}, regularize={"dropout": 0.1})
+        start(context, {"name": "own.py:linear"}, regularize={"dropout": 0.1})
 
 
 @pytest.mark.parametrize("batch_size", [20, 1000])
-def test_a_last_batch_of_one_and_a_batch_larger_than_the_data_train(bench, batch_size):
-    run = start(bench, FAMILIES["timm"], train={"batch_size": batch_size})
+def test_a_last_batch_of_one_and_a_batch_larger_than_the_data_train(context, batch_size):
+    run = start(context, FAMILIES["timm"], train={"batch_size": batch_size})
     finish(run)
     assert run.position == 2
 
 
-def test_accumulating_the_full_batch_equals_one_large_batch(bench, monkeypatch):
-    monkeypatch.setattr(Shape, "chunk", 4)
+def test_accumulating_the_full_batch_equals_one_large_batch(context, monkeypatch):
+    monkeypatch.setattr(DataSpec, "chunk", 4)
     runs = [
-        start(bench, FAMILIES["mlp"], optimizer={"name": "sgd"}, train={"batch_size": size, "precision": "float32"})
+        start(context, FAMILIES["mlp"], optimizer={"name": "sgd"}, train={"batch_size": size, "precision": "float32"})
         for size in ("full", 21)
     ]
     for run in runs:
         finish(run)
-    torch.testing.assert_close(runs[0].kept, runs[1].kept)
+    torch.testing.assert_close(runs[0].best_weights, runs[1].best_weights)
 
 
-def test_a_pretrained_stem_that_cancels_on_grey_images_survives_16_bits(bench):
-    network = start(bench, FAMILIES["frozen"]).network
+def test_a_pretrained_stem_that_cancels_on_grey_images_survives_16_bits(context):
+    network = start(context, FAMILIES["frozen"]).network
     stem = next(layer for layer in network.modules() if isinstance(layer, torch.nn.Conv2d))
     stem.weight.data[:, 2] = 1e-4 - stem.weight[:, :2].sum(1)
     grey = torch.rand(4, 1, 16, 16).expand(-1, 3, -1, -1)
@@ -115,29 +115,29 @@ def test_a_pretrained_stem_that_cancels_on_grey_images_survives_16_bits(bench):
     torch.testing.assert_close(mixed.float(), stem(grey), rtol=0.02, atol=0)
 
 
-def test_a_frozen_backbone_stays_as_it_was(bench):
-    run = start(bench, FAMILIES["frozen"], augment={"rotate_deg": 10})
-    before = {key: value.clone() for key, value in run.network.body.state_dict().items()}
+def test_a_frozen_backbone_stays_as_it_was(context):
+    run = start(context, FAMILIES["frozen"], augment={"rotate_deg": 10})
+    before = {key: value.clone() for key, value in run.network.model.state_dict().items()}
     finish(run)
-    assert {key for key, value in run.network.body.state_dict().items() if not torch.equal(value, before[key])} == {
+    assert {key for key, value in run.network.model.state_dict().items() if not torch.equal(value, before[key])} == {
         "fc.weight",
         "fc.bias",
     }
 
 
-def test_features_computed_once_train_the_same_classifier(bench, monkeypatch):
+def test_features_computed_once_train_the_same_classifier(context, monkeypatch):
     settings = {
         "augment": {"flip": True, "vflip": True},
         "optimizer": {"name": "sgd"},
         "train": {"precision": "float32"},
     }
-    finish(start(bench, FAMILIES["frozen"], **settings))
-    quick = start(bench, FAMILIES["frozen"], **settings)
-    with quick.network.body.register_forward_pre_hook(lambda *_: pytest.fail("the backbone ran again")):
+    finish(start(context, FAMILIES["frozen"], **settings))
+    quick = start(context, FAMILIES["frozen"], **settings)
+    with quick.network.model.register_forward_pre_hook(lambda *_: pytest.fail("the backbone ran again")):
         finish(quick)
-    monkeypatch.setattr(run_module, "can_reuse_features", lambda *_: False)
-    finish(plain := start(bench, FAMILIES["frozen"], **settings))
-    torch.testing.assert_close(quick.kept, plain.kept, atol=1e-4, rtol=1e-4)
+    monkeypatch.setattr(trainer_module, "can_reuse_features", lambda *_: False)
+    finish(plain := start(context, FAMILIES["frozen"], **settings))
+    torch.testing.assert_close(quick.best_weights, plain.best_weights, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -153,79 +153,79 @@ def test_early_stopping_waits_its_patience(merits, losses, warmup_epochs, epochs
     assert next(end for end in range(9) if has_stalled(curve[:end], 2, warmup_epochs)) == epochs
 
 
-def test_a_run_does_not_stop_in_its_warm_up(bench):
-    run = start(bench, FAMILIES["mlp"], lambda _: 0, optimizer={"lr": 1e-30, "warmup": 0.5}, train={"epochs": 20})
+def test_a_run_does_not_stop_in_its_warm_up(context):
+    run = start(context, FAMILIES["mlp"], lambda _: 0, optimizer={"lr": 1e-30, "warmup": 0.5}, train={"epochs": 20})
     finish(run)
     assert len(run.progress.curve) == 16
 
 
 @pytest.mark.parametrize(("lost", "gained", "kept"), [(33, 27, 2), (60, 10, 0), (0, 0, 2)])
-def test_an_earlier_epoch_is_kept_only_if_its_lead_is_more_than_noise(bench, monkeypatch, lost, gained, kept):
+def test_an_earlier_epoch_is_kept_only_if_its_lead_is_more_than_noise(context, monkeypatch, lost, gained, kept):
     is_right = np.ones((3, 1800), bool)
     is_right[0, :gained] = is_right[1, :500] = is_right[2, -1 - lost : -1] = False
     logits = iter(torch.eye(2)[torch.from_numpy(is_right).long()] * torch.tensor([3, 1, 2]).view(3, 1, 1))
-    monkeypatch.setattr(run_module, "predict", lambda *_: next(logits))
-    val = Images(np.zeros((1800, 1, 1, 1), np.uint8), np.ones(1800, int), bench.val.device)
-    run = start(replace(bench, val=val), FAMILIES["mlp"], lambda each: each.argmax(1).mean(), train={"epochs": 3})
+    monkeypatch.setattr(trainer_module, "predict", lambda *_: next(logits))
+    val = Images(np.zeros((1800, 1, 1, 1), np.uint8), np.ones(1800, int), context.val.device)
+    run = start(replace(context, val=val), FAMILIES["mlp"], lambda each: each.argmax(1).mean(), train={"epochs": 3})
     weights = []
     while not run.done:
-        run.advance(lambda: False)
-        weights.append(weights_sha256(run.network.body.state_dict()))
-    assert (run.best, weights_sha256(run.kept)) == (kept, weights[kept])
-    assert run.kept_logits.argmax(1).tolist() == is_right[kept].tolist()
+        run.run_epoch(lambda: False)
+        weights.append(weights_sha256(run.network.model.state_dict()))
+    assert (run.best_epoch, weights_sha256(run.best_weights)) == (kept, weights[kept])
+    assert run.best_logits.argmax(1).tolist() == is_right[kept].tolist()
 
 
-def test_a_users_optimizer_trains_a_new_classifier_at_ten_times_the_rate(bench, monkeypatch):
+def test_a_users_optimizer_trains_a_new_classifier_at_ten_times_the_rate(context, monkeypatch):
     settings = {"optimizer": {"name": "own.py:adamax", "lr": 0.001}}
-    network = start(bench, FAMILIES["timm"], **settings).network
+    network = start(context, FAMILIES["timm"], **settings).network
     rates = {
         parameter: group["lr"]
-        for optimizer in build_optimizers(network, bench.files, fused=True)
+        for optimizer in build_optimizers(network, context.files, fused=True)
         for group in optimizer.param_groups
         for parameter in group["params"]
     }
     assert [rates[p] for p in network.parameters()] == [0.001] * (len(rates) - 2) + [0.01] * 2
 
     with monkeypatch.context() as as_it_was:
-        as_it_was.setattr(update, "build_optimizers", partial(build_optimizers, boost=False))
-        weights = finish(start(bench, FAMILIES["timm"], **settings))
-        (stopped := start(bench, FAMILIES["timm"], **settings)).advance(lambda: True)
-    (run := start(bench, FAMILIES["timm"], **settings)).load_state_dict(unpack(pack(stopped.state_dict())))
+        as_it_was.setattr(weight_update, "build_optimizers", partial(build_optimizers, boost=False))
+        weights = finish(start(context, FAMILIES["timm"], **settings))
+        (stopped := start(context, FAMILIES["timm"], **settings)).run_epoch(lambda: True)
+    (run := start(context, FAMILIES["timm"], **settings)).load_state_dict(unpack(pack(stopped.state_dict())))
     assert finish(run) == weights
 
 
 @pytest.mark.parametrize("balance", ["oversample", "weights"])
-def test_balancing_evens_the_classes_out(bench, balance):
+def test_balancing_evens_the_classes_out(context, balance):
     labels = np.repeat([0, 1, 2], [5000, 900, 100])
-    _, draws = plan_epoch(Recipe(balance=balance), bench.shape, labels, np.arange(6000), 0)
-    assert np.bincount(draws["label"], draws.get("weight")) == pytest.approx([2000] * 3, rel=0.06)
+    _, params = plan_epoch(Recipe(balance=balance), context.shape, labels, np.arange(6000), 0)
+    assert np.bincount(params["label"], params.get("weight")) == pytest.approx([2000] * 3, rel=0.06)
 
 
 @pytest.mark.parametrize("family", ["mlp", "cnn", "resnet9", "timm"])
-def test_an_epoch_neither_reads_from_the_device_nor_mixes_in_host_tensors(bench, family):
+def test_an_epoch_neither_reads_from_the_device_nor_mixes_in_host_tensors(context, family):
     """The meta device raises on both."""
     train, val = splits(torch.device("meta"))
     sections = {section: {} for section in ("augment", "regularize")}
     for section, change in CHANGES:
         sections.get(section, {}).update(change if section in sections else {})
     run = start(
-        replace(bench, train=train, val=val),
+        replace(context, train=train, val=val),
         FAMILIES[family],
         optimizer={"name": "muon"},
         balance="weights",
         **sections,
     )
-    assert (run.descend(lambda: False).device.type, run.position) == ("meta", 2)
+    assert (run.train_steps(lambda: False).device.type, run.position) == ("meta", 2)
 
 
-def test_pretrained_weights_are_read_once_and_no_run_changes_anothers(bench, monkeypatch):
-    first = finish(start(bench, FAMILIES["timm"]))
+def test_pretrained_weights_are_read_once_and_no_run_changes_anothers(context, monkeypatch):
+    first = finish(start(context, FAMILIES["timm"]))
     monkeypatch.setattr(timm, "create_model", None)
-    finish(start(bench, FAMILIES["timm"], regularize={"dropout": 0.5}))
-    assert finish(start(bench, FAMILIES["timm"])) == first
+    finish(start(context, FAMILIES["timm"], regularize={"dropout": 0.5}))
+    assert finish(start(context, FAMILIES["timm"])) == first
 
 
-def test_compiled_trials_share_code_only_where_they_compute_the_same(bench, monkeypatch):
+def test_compiled_trials_share_code_only_where_they_compute_the_same(context, monkeypatch):
     """The backend runs what Dynamo has traced as it is, which takes no compiler's time and changes no weights."""
     traced, compile = [], torch.compile
 
@@ -235,20 +235,20 @@ def test_compiled_trials_share_code_only_where_they_compute_the_same(bench, monk
 
     monkeypatch.setattr(torch, "compile", lambda model, **options: compile(model, backend=backend, **options))
     for regularize in ({}, {"dropout": 0.2}, {"dropout": 0.4}, {"l2": 0.1}):
-        weights = finish(start(bench, FAMILIES["cnn"], regularize=regularize))
-        assert finish(resumed(bench, FAMILIES["cnn"], 3, regularize=regularize, train={"compile": True})) == weights
+        weights = finish(start(context, FAMILIES["cnn"], regularize=regularize))
+        assert finish(resumed(context, FAMILIES["cnn"], 3, regularize=regularize, train={"compile": True})) == weights
     assert len(traced) == 3
 
 
-def test_compiling_without_a_compiler_is_the_machines_fault(bench, monkeypatch):
+def test_compiling_without_a_compiler_is_the_machines_fault(context, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(MachineFault, match="no no-such-compiler"):
-        start(bench, FAMILIES["mlp"], train={"compile": True})
+        start(context, FAMILIES["mlp"], train={"compile": True})
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_exports_without_its_noise(bench, family):
-    assert b"Dropout" not in to_onnx(start(bench, FAMILIES[family], regularize={"dropout": 0.5}).network)
+def test_every_family_exports_without_its_noise(context, family):
+    assert b"Dropout" not in to_onnx(start(context, FAMILIES[family], regularize={"dropout": 0.5}).network)
 
 
 def test_a_damaged_checkpoint_is_noticed():

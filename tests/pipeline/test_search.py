@@ -13,20 +13,22 @@ import torch
 from safetensors.torch import load_file
 
 from spotsweep.errors import BadInput
-from spotsweep.search import checkpoints, host, journal, sampling, tasks
-from spotsweep.search import strategy as strategy_module
-from spotsweep.search.checkpoints import Checkpoints
-from spotsweep.search.claims import Claims
-from spotsweep.search.fitting import images_of
-from spotsweep.search.preflight import try_models, user_code
+from spotsweep.preflight.checks import try_models, user_code
+from spotsweep.search import journal, sampling
+from spotsweep.search import searcher as searcher_module
 from spotsweep.search.sampling import sample
-from spotsweep.search.strategy import Strategy
+from spotsweep.search.searcher import Searcher
 from spotsweep.spec.load import load
 from spotsweep.spec.spec import Spec
+from spotsweep.state.claims import Claims
+from spotsweep.state.sweep import Sweep
 from spotsweep.store import FolderStore
-from spotsweep.sweep import Sweep
 from spotsweep.training.checkpoint import pack
 from spotsweep.training.network import Network
+from spotsweep.worker import checkpoints, tasks
+from spotsweep.worker import resources as host
+from spotsweep.worker.checkpoints import Checkpoints
+from spotsweep.worker.runner import images_of
 from support import begin, concluded, prepared, tiny, work, write_photos
 
 RANGE = {"lr": {"log": [1e-5, 1e-1]}}
@@ -77,14 +79,14 @@ def test_workers_that_sample_at_the_same_moment_get_different_points(monkeypatch
     spec = Spec(tiny(optimizer={}, train={"epochs": {"int": [1, 9]}}, search={"strategy": "random", "trials": 8}))
     stale = {number: sample(spec, number, []) for number in range(8)}
     assert len({str(trial.params) for trial in stale.values()}) < 8
-    monkeypatch.setattr(strategy_module, "sample", lambda *asked: stale.pop(asked[1], None) or sample(*asked))
-    strategy = Strategy(spec, optuna.storages.InMemoryStorage(), "sweep")
+    monkeypatch.setattr(searcher_module, "sample", lambda *asked: stale.pop(asked[1], None) or sample(*asked))
+    strategy = Searcher(spec, optuna.storages.InMemoryStorage(), "sweep")
     assert len({str(strategy.propose(number)) for number in range(8)}) == 8
 
 
 def searched(spec, score):
     """The swept values of each trial. `score` gives None for those that diverge."""
-    strategy, tried = Strategy(spec, optuna.storages.InMemoryStorage(), "sweep"), []
+    strategy, tried = Searcher(spec, optuna.storages.InMemoryStorage(), "sweep"), []
     for number in range(len(spec.plan)):
         tried.append(strategy.propose(number)[1])
         value = score(tried[-1])
@@ -153,13 +155,13 @@ def test_weights_do_not_depend_on_the_number_of_lanes_or_on_stops(tmp_path):
     ("search", "is_patient"), [({}, True), ({"strategy": "random"}, False), ({"workers": 8}, False)]
 )
 def test_lanes_leave_tpe_results_to_learn_from(tmp_path, monkeypatch, search, is_patient):
-    known, propose = {}, Strategy.propose
+    known, propose = {}, Searcher.propose
 
     def noting(strategy, number):
         known[number] = sum(trial.state == "complete" for trial in sweep.trials().values())
         return propose(strategy, number)
 
-    monkeypatch.setattr(Strategy, "propose", noting)
+    monkeypatch.setattr(Searcher, "propose", noting)
     sweep = begin(tmp_path, tiny(optimizer=RANGE, search={"trials": 14} | search))
     work(sweep, lanes=8)
     assert all(known[number] >= max(5, number / 2) for number in range(5, 14)) == is_patient
@@ -213,7 +215,7 @@ def test_a_pruner_cuts_weak_trials(tmp_path, pruner):
 def test_pruning_never_crosses_between_compared_values():
     search = {"compare": "optimizer.name", "pruner": "halving", "trials": 4}
     spec = Spec(tiny(optimizer={"name": {"choice": ["adam", "sgd"]}, **RANGE}, search=search))
-    strategy, verdicts = Strategy(spec, optuna.storages.InMemoryStorage(), "sweep"), []
+    strategy, verdicts = Searcher(spec, optuna.storages.InMemoryStorage(), "sweep"), []
     for number, merit in enumerate([0.9, 0.1, 0.5, 0.5]):
         strategy.propose(number)
         verdicts.append(strategy.should_prune(number, 1, merit))
@@ -264,8 +266,8 @@ def test_the_winners_curvature_is_that_of_its_hessian(tmp_path):
     tree = tiny(model={"name": "mlp", "depth": 1, "width": 3, "activation": "tanh"}, optimizer={})
     found = concluded(tmp_path, tree)["best"]["curvature"]
     sweep = Sweep(FolderStore(tmp_path))
-    network = Network(sweep.trials()[0].recipe, sweep.header.data.shape, tmp_path)
-    network.body.load_state_dict(load_file(tmp_path / "model" / "0.safetensors"))
+    network = Network(sweep.trials()[0].recipe, sweep.metadata.data.shape, tmp_path)
+    network.model.load_state_dict(load_file(tmp_path / "model" / "0.safetensors"))
     train, rows = images_of(prepared("digits").dataset, "train", torch.device("cpu")), np.arange(int(found["images"]))
     sizes = {name: parameter.shape for name, parameter in network.named_parameters()}
 
@@ -306,7 +308,7 @@ def test_a_model_that_could_not_be_served_is_refused_before_training(tmp_path, m
     spec = Spec(tiny(model=moody(tmp_path, mood)))
     (tmp_path / "moody.py").write_text(MOODY.replace("images.sum() > 0", "len(images) == 2"))
     with pytest.raises(BadInput, match=cause):
-        try_models(spec, begin(tmp_path / "out", tiny()).header.data, user_code(spec, tmp_path))
+        try_models(spec, begin(tmp_path / "out", tiny()).metadata.data, user_code(spec, tmp_path))
 
 
 def test_rival_writers_see_one_journal(tmp_path, monkeypatch):

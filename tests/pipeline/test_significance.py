@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from spotsweep.evaluation.significance import Predictions, gains, paired_test
+from spotsweep.scoring.significance import Predictions, gains, paired_test
 
 METRICS = ["accuracy", "balanced_accuracy", "f1", "auc", "loss"]
 

@@ -17,9 +17,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from spotsweep.data import archives, downloads
+from spotsweep.data.sources import archives, downloads
 from spotsweep.errors import BadInput, SweepError
-from spotsweep.spec.locate import locate
+from spotsweep.spec.references import locate
 from support import picture, prepared, write_photos
 
 

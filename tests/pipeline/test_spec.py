@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from spotsweep.errors import BadInput
 from spotsweep.hashing import digest
 from spotsweep.spec import space
-from spotsweep.spec.fingerprint import naming_settings
 from spotsweep.spec.load import load
 from spotsweep.spec.spec import Spec
+from spotsweep_flows.scheduling.scheduled_run import naming_settings
 from support import ROOT
 
 BASE = "data: {source: digits}\n"

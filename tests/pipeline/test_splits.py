@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from spotsweep.data import cache, prepare
-from spotsweep.data.sources import read_source
-from spotsweep.data.starter import starter
+from spotsweep.data import decoded as cache
+from spotsweep.data import prepare
+from spotsweep.data.sources.detect import read_source
+from spotsweep.preflight.starter import starter
 from spotsweep.spec.config import Data
 from spotsweep.spec.load import load
+from spotsweep.state.sweep import Sweep
 from spotsweep.store import FolderStore
-from spotsweep.sweep import Sweep
-from spotsweep_flows.inputs import Inputs
-from support import picture, prepared, write_photos, write_spec
+from support import inputs_of, picture, prepared, write_photos, write_spec
 
 
 def splits(data):
@@ -177,7 +177,7 @@ def test_placements_bring_back_nothing_that_a_named_split_pushed_out(tmp_path):
 
 
 def reopened(spec, manifest):
-    inputs = Inputs(spec, [], "local")
+    inputs = inputs_of(spec)
     inputs.keep_splits(manifest)
     return inputs.data
 
@@ -203,13 +203,13 @@ def split_by_resized_pixels(tmp_path, monkeypatch):
 
 def test_a_stored_sweep_keeps_its_rows_and_is_prepared_once(split_by_resized_pixels, monkeypatch):
     spec, stored = split_by_resized_pixels
-    fresh = Inputs(spec, [], "local").data
+    fresh = inputs_of(spec).data
     assert (len(stored.manifest.names), len(fresh.manifest.names)) == (42, 46)
     again = reopened(spec, stored.manifest)
     assert (again.summary.hash, again.manifest) == (stored.summary.hash, stored.manifest)
-    monkeypatch.setattr(cache.Cache, "open", None)
+    monkeypatch.setattr(cache.DecodedCache, "open", None)
     assert (reopened(spec, stored.manifest), reopened(spec, fresh.manifest)) == (again, fresh)
-    assert Inputs(spec, [], "local").data == fresh
+    assert inputs_of(spec).data == fresh
 
 
 @pytest.mark.parametrize("change", ["added", "removed", "relabelled"])
@@ -236,5 +236,5 @@ def test_best_yaml_has_the_rows_of_its_sweep_unless_it_asks_for_others(split_by_
     spec, stored = split_by_resized_pixels
     Sweep.begin(FolderStore(tmp_path / "out"), load(spec), stored, {})
     best = Path(shutil.copy(spec, tmp_path / "out" / "best.yaml"))
-    assert Inputs(best, [], "local").data.summary.hash == stored.summary.hash
-    assert len(Inputs(best, ["data.split_seed=1"], "local").data.manifest.names) == 46
+    assert inputs_of(best).data.summary.hash == stored.summary.hash
+    assert len(inputs_of(best, "data.split_seed=1").data.manifest.names) == 46

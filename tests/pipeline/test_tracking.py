@@ -21,7 +21,7 @@ def quick(monkeypatch):
 
 
 def published(sweep, result, files):
-    return result | {"mlflow": tracker.Tracker(sweep, print).finish(result, files)}
+    return result.model_copy(update={"mlflow": tracker.Tracker(sweep, print).finish(result, files)}).as_dict()
 
 
 def test_a_model_takes_nothing_from_the_uv_project_that_it_is_registered_in(ended, here):
@@ -39,7 +39,8 @@ def test_a_deleted_parent_run_is_made_again_and_adopts_its_children(ended):
     first, tracking = published(*ended)["mlflow"]["run_id"], tracker.Tracker(sweep, print)
     wait_for(lambda: connect().get_run(first).info.status == "RUNNING")
     connect().delete_run(first)
-    assert assert_mirrored(result | {"mlflow": tracking.finish(result | {"cloud": {}}, files)}).info.run_id != first
+    links = tracking.finish(result.model_copy(update={"status": "budget"}), files)
+    assert assert_mirrored(result.model_copy(update={"mlflow": links}).as_dict()).info.run_id != first
 
 
 def test_a_refusal_is_not_waited_out_and_leaves_no_run_running(ended, monkeypatch):

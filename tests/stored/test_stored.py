@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 import spotsweep_flows
+from spotsweep.state.sweep import Sweep
 from spotsweep.store import FolderStore
-from spotsweep.sweep import Sweep
 from support import result_in, spotsweep
 
 

@@ -8,16 +8,16 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from spotsweep.data.sources import read_source
-from spotsweep.data.starter import has_gpu, starter
+from spotsweep.data.sources.detect import read_source
+from spotsweep.preflight.starter import has_gpu, starter
 from spotsweep.spec.config import Data
 from spotsweep.spec.load import usable_name
-from spotsweep.spec.locate import locate
+from spotsweep.spec.references import locate
+from spotsweep_flows.access.accounts import AwsAccount
+from spotsweep_flows.access.output_file import is_stream, writing
 from spotsweep_flows.commands.check import check
 from spotsweep_flows.commands.options import Force
-from spotsweep_flows.console import say
-from spotsweep_flows.output_file import is_stream, writing
-from spotsweep_flows.places import fetch
+from spotsweep_flows.ui.console import say
 
 Images = Annotated[str, Parameter(help="Your images.")]
 Out = Annotated[Path, Parameter(alias="-o", allow_leading_hyphen=True, help="The sweep file to write.")]
@@ -27,7 +27,7 @@ def init(data: Images, /, *, out: Out = Path("sweep.yaml"), force: Force = False
     source = locate(data, Path.cwd())
     folder = Path.cwd() if is_stream(out) else Path(os.path.realpath(out.parent))
     with writing(out, [Path(source)], lambda _: None if force else "exists") as file:
-        listing = read_source(Data(source=source), partial(fetch, on="aws", stack=""))
+        listing = read_source(Data(source=source), partial(AwsAccount().fetch, stack=""))
         name = usable_name(re.sub(r"(\.tar)?\.\w+$", "", Path(source).name))
         file.write(starter(listing, _seen_from(folder, source), name, has_gpu()))
     if not is_stream(out):

@@ -5,12 +5,12 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from spotsweep_flows.targets import On
+from spotsweep_flows.backends.registry import BackendName
 
-Target = Annotated[On, Parameter(help="Where it runs. moto rehearses AWS on this computer.")]
-Account = Annotated[Literal["aws", "moto"], Parameter(help="The real account, or the rehearsal's.")]
+Target = Annotated[BackendName, Parameter(help="Where it runs. moto rehearses AWS on this computer.")]
+AccountName = Annotated[Literal["aws", "moto"], Parameter(help="The real account, or the rehearsal's.")]
 SweepFile = Annotated[Path, Parameter(help="The sweep file.")]
-Folder = Annotated[str, Parameter(name="DIR", help="A sweep's folder, or its s3:// address.")]
+SweepAddress = Annotated[str, Parameter(name="DIR", help="A sweep's folder, or its s3:// address.")]
 Overrides = Annotated[tuple[str, ...], Parameter(name="--set", help="key=value, over the file's own. Repeatable.")]
 StackName = Annotated[str, Parameter(help="The CloudFormation stack.")]
 Region = Annotated[str | None, Parameter(help="Your AWS profile's unless given.")]

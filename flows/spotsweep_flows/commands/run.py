@@ -10,9 +10,10 @@ from typing import Annotated
 from cyclopts import Parameter
 from cyclopts.types import NonNegativeInt
 
+from spotsweep_flows.access.presence import starting
+from spotsweep_flows.backends.registry import get_backend
 from spotsweep_flows.commands.options import Overrides, SweepFile, Target
-from spotsweep_flows.prefect_client import quieten_prefect
-from spotsweep_flows.presence import starting
+from spotsweep_flows.servers.prefect_client import quieten_prefect
 
 EXIT_CODES = {"finished": 0, "budget": 3, "cancelled": 1}
 
@@ -35,13 +36,16 @@ def run(
             startup.enter_context(starting())  # Before any slow import, so that `cancel` knows to wait for us.
             from spotsweep_flows.inputs import Inputs
 
-            inputs = Inputs(spec, overrides, on)
+            backend = get_backend(on, interrupt)
+            inputs = Inputs(spec, overrides, backend.account)
             quieten_prefect()
-            from spotsweep_flows.request import Request  # Only now, so that a mistake in the file comes back at once.
-            from spotsweep_flows.running import run_sweep
+            from spotsweep_flows.controller.request import (
+                RunRequest,  # Only now, so that a mistake in the file comes back at once.
+            )
+            from spotsweep_flows.controller.run import run_sweep
 
-            request = replace(Request.of(inputs, out, interrupt, promote), started=started)
-            return EXIT_CODES[run_sweep(request, on_open=startup.close)["status"]]
+            request = replace(RunRequest.of(inputs, backend, out, promote), started=started)
+            return EXIT_CODES[run_sweep(request, on_open=startup.close).status]
     except KeyboardInterrupt:
         print("\nStopped. Run the same command again to resume.", file=sys.stderr)
         return 1

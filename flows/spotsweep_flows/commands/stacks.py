@@ -8,19 +8,19 @@ from cyclopts import Parameter
 from spotsweep.errors import BadInput
 from spotsweep.spec.config import STACK_NAME
 from spotsweep.spec.load import load
-from spotsweep_aws import reaper
 from spotsweep_aws import stack as stacks
-from spotsweep_aws.offers import instance_types
-from spotsweep_aws.volumes import volumes_of
-from spotsweep_flows.accounts import account, deployed
-from spotsweep_flows.cloud import worker_image
-from spotsweep_flows.commands.options import Account, Region, StackName, SweepFile
-from spotsweep_flows.console import say
+from spotsweep_aws.ec2 import reaper
+from spotsweep_aws.ec2.offers import instance_types
+from spotsweep_aws.ec2.volumes import volumes_of
+from spotsweep_flows.backends.ec2_fleet import worker_image
+from spotsweep_flows.backends.registry import get_backend
+from spotsweep_flows.commands.options import AccountName, Region, StackName, SweepFile
+from spotsweep_flows.ui.console import say
 
 
 def deploy(
     *,
-    on: Account = "aws",
+    on: AccountName = "aws",
     stack: StackName = "spotsweep",
     region: Region = None,
     tag: Annotated[tuple[str, ...], Parameter(help="key=value, for everything in the stack. Repeatable.")] = (),
@@ -56,7 +56,7 @@ def deploy(
     if network and subnets is not None:
         raise BadInput("--network makes a VPC, and --subnets uses yours. Give one of them.")
     parameters = {key: value for key, value in options.items() if value is not None}
-    with account(on, region) as aws:
+    with get_backend(on).account.connect(region) as aws:
         say(f"Deploying {stack} in {aws.region}. That can take a few minutes.")
         made, has_changed = stacks.deploy(aws, stack, parameters, dict(each.split("=", 1) for each in tag))
     say("Deployed." if has_changed else "Nothing has changed.")
@@ -65,26 +65,28 @@ def deploy(
             say(f"{key}: {made.outputs[key]}")
 
 
-def push(spec: SweepFile, /, *, on: Account = "aws") -> None:
+def push(spec: SweepFile, /, *, on: AccountName = "aws") -> None:
     cloud = load(spec).config.cloud
-    with deployed(on, cloud.region, cloud.stack) as (aws, stack):
-        say(worker_image(aws, stack, cloud, instance_types(aws, cloud.instance_types), on))
+    account = get_backend(on).account
+    with account.connect_to_stack(cloud.region, cloud.stack) as (aws, stack):
+        architecture = instance_types(aws, cloud.instance_types)[0].architecture
+        say(worker_image(account, aws, stack, cloud, architecture))
 
 
-def reap(*, on: Account = "aws", stack: StackName = "spotsweep", region: Region = None) -> None:
-    with deployed(on, region, stack) as (aws, found):
+def reap(*, on: AccountName = "aws", stack: StackName = "spotsweep", region: Region = None) -> None:
+    with get_backend(on).account.connect_to_stack(region, stack) as (aws, found):
         removed = reaper.reap(aws, found)
     say("\n".join(f"Removed {each}." for each in removed) or "Nothing is past its deadline.")
 
 
 def destroy(
     *,
-    on: Account = "aws",
+    on: AccountName = "aws",
     stack: StackName = "spotsweep",
     region: Region = None,
     delete_data: Annotated[bool, Parameter(help="Also delete the bucket, with all its sweeps.")] = False,
 ) -> None:
-    with deployed(on, region, stack) as (aws, found):
+    with get_backend(on).account.connect_to_stack(region, stack) as (aws, found):
         if running := [each["InstanceId"] for each in reaper.instances(aws, found)]:
             raise BadInput(f"{running[0]} is still running. `spotsweep list --on {on}` shows what to cancel.")
         reaper.reap(aws, found, all_volumes=True)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from spotsweep.errors import SweepError
-from spotsweep.home import home
+from spotsweep.filesystem import home
 from spotsweep.tracking.server import TRAINING_VIEW, UI_PORT, connect, tracking_uri, ui_url
 
 

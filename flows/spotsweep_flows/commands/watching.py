@@ -9,110 +9,109 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from spotsweep.errors import first_line
-from spotsweep.records import is_tested
+from spotsweep.state import keys
+from spotsweep.state.cancel import is_cancelled
+from spotsweep.state.sweep import Sweep, holds_sweep
 from spotsweep.store import read
-from spotsweep.sweep import Sweep
-from spotsweep_flows.cancelling import MARKER
-from spotsweep_flows.commands.options import Account, Folder, Region, StackName, Target
-from spotsweep_flows.console import say, show, table, warn
-from spotsweep_flows.display import cloud_line, leaderboard, progress_line, score_of, test_line
-from spotsweep_flows.places import LOCK, POINTER, Place, opened
-from spotsweep_flows.presence import has_had_a_run, is_attended
-from spotsweep_flows.progress import showing
-from spotsweep_flows.targets import ON_EC2, On
+from spotsweep_flows.access.presence import has_had_a_run, is_attended
+from spotsweep_flows.backends.registry import SweepLocation, get_backend, open_sweep
+from spotsweep_flows.commands.options import AccountName, Region, StackName, SweepAddress, Target
+from spotsweep_flows.ui.console import say, show, table, warn
+from spotsweep_flows.ui.display import cloud_line, leaderboard, progress_line, score_of, test_line
+from spotsweep_flows.ui.progress import showing
 
 POLL_SECONDS = 2
 GAP_SECONDS = 30  # Between two instances there is a moment with none.
 
 Follow = Annotated[bool, Parameter(help="Keep watching until it ends.")]
-Places = Iterator[tuple[str, AbstractContextManager[Place]]]  # Each with its address, and not yet opened.
+Locations = Iterator[tuple[str, AbstractContextManager[SweepLocation]]]  # Each with its address, and not yet opened.
 
 
-def status(folder: Folder, /, *, on: Account = "aws", follow: Follow = False) -> None:
-    with opened(folder, on) as place:
-        while follow and _early_state(place) == "starting":
+def status(folder: SweepAddress, /, *, on: AccountName = "aws", follow: Follow = False) -> None:
+    with open_sweep(folder, on) as location:
+        while follow and _early_state(location) == "starting":
             time.sleep(POLL_SECONDS)
-        if state := _early_state(place):
+        if state := _early_state(location):
             say(f"{folder} is {state}: no trial has begun.")
             return
-        sweep = Sweep(place.store)
+        sweep = Sweep(location.store)
         if follow:
-            _follow(sweep, place)
-        state, trials, result = _state(sweep, place), sweep.trials(), sweep.result()
+            _follow(sweep, location)
+        state, trials, result = _state(sweep, location), sweep.trials(), sweep.result()
         say(f"{sweep.spec.config.name} is {state}: {progress_line(sweep, trials, is_running=state == 'running')}.")
         show(leaderboard(sweep, trials))
         winner = next(iter(sweep.ranked(trials, "complete")), None)
-        if result and winner and is_tested(result) and result["best"]["number"] == winner.number:
-            say(test_line(result))
-        if cloud := place.spending():
+        if result and result.winner and winner and result.winner.number == winner.number:
+            say(test_line(result.winner, result.metric))
+        if cloud := location.spending():
             say(cloud_line(cloud))
 
 
-def _follow(sweep: Sweep, place: Place) -> None:
+def _follow(sweep: Sweep, location: SweepLocation) -> None:
     with showing(sweep, POLL_SECONDS):
         quiet = 0
-        while (state := _state(sweep, place)) == "running" or (state == "stopped" and quiet < GAP_SECONDS):
+        while (state := _state(sweep, location)) == "running" or (state == "stopped" and quiet < GAP_SECONDS):
             quiet = 0 if state == "running" else quiet + POLL_SECONDS
             time.sleep(POLL_SECONDS)
 
 
-def _early_state(place: Place) -> str | None:
+def _early_state(location: SweepLocation) -> str | None:
     """The state of a sweep whose run has not got as far as writing sweep.json."""
-    if place.store.get("sweep.json") is not None or not has_had_a_run(place.store):
+    if holds_sweep(location.store) or not has_had_a_run(location.store):
         return None
-    if is_attended(place):
+    if is_attended(location.store, location.folder):
         return "starting"
-    return "cancelled" if place.store.get(MARKER) else None
+    return "cancelled" if is_cancelled(location.store) else None
 
 
-def _state(sweep: Sweep, place: Place) -> str:
+def _state(sweep: Sweep, location: SweepLocation) -> str:
     if not sweep.pending():
-        has_a_model = sweep.finals(sweep.trials()) and not (sweep.result() or {}).get("error")
+        result = sweep.result()
+        has_a_model = sweep.finals(sweep.trials()) and not (result and result.error)
         return "finished" if has_a_model else "failed"
     if sweep.is_cancelled():
         return "cancelled"
-    return "running" if is_attended(place) or (place.spending() or {}).get("running") else "stopped"
+    return (
+        "running"
+        if is_attended(location.store, location.folder) or ((cloud := location.spending()) and cloud.running)
+        else "stopped"
+    )
 
 
-def logs(folder: Folder, /, *, on: Account = "aws") -> None:
-    with opened(folder, on) as place:
-        for key in Sweep(place.store).store.list("logs"):
-            say(f"== {key}\n{read(place.store, key).decode(errors='replace').expandtabs().rstrip()}")
+def logs(folder: SweepAddress, /, *, on: AccountName = "aws") -> None:
+    with open_sweep(folder, on) as location:
+        for key in Sweep(location.store).store.list(keys.LOGS):
+            say(f"== {key}\n{read(location.store, key).decode(errors='relocation').expandtabs().rstrip()}")
 
 
 def list_sweeps(*, on: Target = "local", stack: StackName = "spotsweep", region: Region = None) -> None:
-    places = _in_stack(on, region, stack) if on in ON_EC2 else _under_runs()
+    backend = get_backend(on)
+    if (stores := backend.remote_sweeps(stack, region)) is None:
+        locations = _under_runs()
+    else:
+        locations = ((store.url, nullcontext(SweepLocation(store, backend, None))) for store in stores)
     rows = []
-    for address, opening in places:
+    for address, opening in locations:
         try:
-            with opening as place:
-                if state := _early_state(place):
+            with opening as location:
+                if state := _early_state(location):
                     rows.append([address, state])
-                elif place.store.get("sweep.json") is not None:
-                    rows.append(_row(address, place))
+                elif holds_sweep(location.store):
+                    rows.append(_row(address, location))
         except Exception as error:  # Whatever is wrong with one folder, or with its account, the others are listed.
             warn(f"Skipped {address}: {first_line(error)}")
     show(table(["sweep", "state", "trials", "best", "cost"], rows))
 
 
-def _in_stack(on: On, region: str | None, name: str) -> Places:
-    from spotsweep_aws.s3 import S3Store
-    from spotsweep_flows.accounts import deployed
-
-    with deployed(on, region, name) as (aws, stack):
-        for url in S3Store(f"{stack.url}/sweeps", aws).folders():
-            yield url, nullcontext(Place(S3Store(url, aws), on, None))
-
-
-def _under_runs() -> Places:
-    files = (file for name in ("sweep.json", POINTER, LOCK) for file in Path("runs").rglob(name))
+def _under_runs() -> Locations:
+    files = (file for name in (keys.METADATA, keys.POINTER, keys.LOCK) for file in Path("runs").rglob(name))
     for folder in sorted({str(file.parent) for file in files}):
-        yield folder, opened(folder)
+        yield folder, open_sweep(folder)
 
 
-def _row(address: str, place: Place) -> list[str]:
-    sweep, cloud = Sweep(place.store), place.spending()
+def _row(address: str, location: SweepLocation) -> list[str]:
+    sweep, cloud = Sweep(location.store), location.spending()
     trials, total = sweep.trials(), len(sweep.spec.plan)
     best = "".join(map(score_of, sweep.ranked(trials, "complete")[:1]))
-    cost = f"${cloud['cost_usd']:.2f}" if cloud else ""
-    return [address, _state(sweep, place), f"{total - len(sweep.unfinished(trials))}/{total}", best, cost]
+    cost = f"${cloud.cost_usd:.2f}" if cloud else ""
+    return [address, _state(sweep, location), f"{total - len(sweep.unfinished(trials))}/{total}", best, cost]

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from spotsweep_aws.account import Aws
-from spotsweep_aws.ledger import machine_name
+from spotsweep_aws.ec2.ledger import machine_name
 from spotsweep_aws.rehearsal.connect import instance_environment
 from spotsweep_aws.s3 import S3Store
 

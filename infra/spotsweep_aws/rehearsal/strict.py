@@ -15,7 +15,7 @@ from botocore import xform_name
 from botocore.exceptions import ClientError
 
 from spotsweep_aws.account import Timing, as_tags, tagged, tags_of
-from spotsweep_aws.offers import LIST_PRICES
+from spotsweep_aws.ec2.offers import LIST_PRICES
 
 Request = dict[str, Any]
 Moto = Callable[[str, Request], Any]  # Sends an operation past this layer.

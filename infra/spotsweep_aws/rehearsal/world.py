@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 from typing import Any, Protocol
 
 from spotsweep_aws.account import Aws, tags_of
+from spotsweep_aws.ec2.volumes import DEVICE
 from spotsweep_aws.errors import ignoring
 from spotsweep_aws.rehearsal.strict import terminate
-from spotsweep_aws.volumes import DEVICE
 
 VOLUME_WAIT_SECONDS = 600  # As in the boot script.
 

@@ -1,128 +1,85 @@
-"""Decoding each image once."""
+"""Entries of the cache, which make way for newer ones when no process uses them.
 
-import json
+Each folder under `cache` is a shelf. An entry is a file or a folder on one, and its time is that of its last use.
+"""
+
 import os
-import sqlite3
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from typing import Any, Self
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
-import numpy as np
-from PIL.JpegImagePlugin import JpegImageFile
+from spotsweep.filesystem import holding, replacing
 
-from spotsweep.data.decode import Unreadable, decode, load, open_image, resize, to_pixels
-from spotsweep.data.listing import Item
-from spotsweep.data.shelf import cache_folder
-from spotsweep.errors import SweepError
-from spotsweep.hashing import digest, image_hash
-from spotsweep.home import home
-from spotsweep.locks import holding
+SOURCES_KEPT = 4
 
-FORMAT = 2  # Raise it when `decode` changes its output, or the table its columns.
-CHUNK_BYTES = 16 * 2**20
-FIELDS = "identity, look, channels, area, is_jpeg, pixel_hash"
-TABLE = f"CREATE TABLE IF NOT EXISTS images (stamp PRIMARY KEY, {FIELDS}, data)"
-INSERT = "INSERT OR IGNORE INTO images VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
-
-Progress = Callable[[int, int], None]
+_loans: dict[Path, ExitStack] = {}  # By shelf.
 
 
-@dataclass(slots=True)
-class Decoded:
-    item: Item
-    row: int
-    identity: str  # Of the file, so it survives a change of image size.
-    look: str  # Of the resized pixels. It orders the rows, and names the arrays.
-    channels: int
-    area: int  # At full size, in pixels.
-    is_jpeg: bool
-    pixel_hash: str | None  # Of the pixels at full size. A JPEG has none until `Cache.hash_pixels` decodes all of it.
-    key: str = ""  # The same for all copies of an image, at any size and fit. `find_copies` sets it.
+def pin(folder: Path) -> bool:
+    """Whether the folder exists. If so, it stays until this process ends, or borrows another from beside it."""
+    loan = _loans.setdefault(folder.parent, ExitStack())
+    with loan.pop_all():
+        loan.enter_context(holding(folder.with_suffix(".lock"), shared=True))
+    with suppress(FileNotFoundError):
+        os.utime(folder)
+    return folder.exists()
 
 
-class Cache:
-    """One source's pixels at one size and fit, by each item's stamp."""
-
-    def __init__(self, database: sqlite3.Connection, size: tuple[int, int], fit: str) -> None:
-        self._database, self.size, self._fit = database, size, fit
-
-    @classmethod
-    @contextmanager
-    def open(cls, source: str, size: tuple[int, int], fit: str) -> Iterator[Self]:
-        path = cache_folder(home("cache", "decoded") / digest(FORMAT, source, size, fit)) / "images.db"
-        try:
-            with holding(path.with_suffix(".lock")), closing(sqlite3.connect(path)) as database:
-                database.execute("PRAGMA locking_mode = EXCLUSIVE")  # Spares locking the file for each image.
-                database.execute(TABLE)
-                yield cls(database, size, fit)
-        except sqlite3.DatabaseError as error:
-            raise SweepError(f"{path}: {error}. Free some space, or delete this cache file, and run again.") from None
-
-    def decode(self, items: list[Item], progress: Progress) -> tuple[list[Decoded], list[tuple[str, str]]]:
-        """The readable items, and the names of the others with reasons. Forgets all other images."""
-        known = self._known()
-        with self._database:
-            rows = json.dumps([known[item.stamp][0] for item in items if item.stamp in known])
-            self._database.execute("DELETE FROM images WHERE rowid NOT IN (SELECT value FROM json_each(?))", [rows])
-        missing = [index for index, item in enumerate(items) if item.stamp not in known]
-        unreadable, cores = [], os.cpu_count() or 1
-        chunk = min(CHUNK_BYTES // (3 * self.size[0] * self.size[1]), len(missing) // 50) + cores
-        with ThreadPoolExecutor(cores) as threads:  # Pillow releases the GIL.
-            for start in range(0, len(missing), chunk):
-                indices = missing[start : start + chunk]
-                shares = [[items[index] for index in share] for share in np.array_split(indices, cores)]
-                done = threads.map(lambda share: list(map(self._decode, share)), shares)
-                results = [result for share in done for result in share]
-                outcomes = zip(indices, results, strict=True)
-                unreadable += [(items[index].name, result) for index, result in outcomes if isinstance(result, str)]
-                with self._database:
-                    self._database.executemany(INSERT, (result for result in results if not isinstance(result, str)))
-                progress(start + len(indices), len(missing))
-        known = self._known() if missing else known
-        return [Decoded(item, *known[item.stamp]) for item in items if item.stamp in known], unreadable
-
-    def pixels(self, image: Decoded) -> np.ndarray:
-        (data,) = self._database.execute("SELECT data FROM images WHERE rowid = ?", (image.row,)).fetchone()
-        return np.frombuffer(data, np.uint8).reshape(*self.size, image.channels)
-
-    def hash_pixels(self, images: list[Decoded]) -> None:
-        """Give each image its `pixel_hash`."""
-        missing = [image for image in images if image.pixel_hash is None]
-        with ThreadPoolExecutor(os.cpu_count()) as threads, self._database:
-            for image, found in zip(missing, threads.map(_hash_at_full_size, missing), strict=True):
-                image.pixel_hash = found
-                self._database.execute("UPDATE images SET pixel_hash = ? WHERE rowid = ?", (found, image.row))
-
-    def _known(self) -> dict[str, tuple[Any, ...]]:
-        """By its stamp, each image's row number and fields."""
-        return {row[0]: row[1:] for row in self._database.execute(f"SELECT stamp, rowid, {FIELDS} FROM images")}
-
-    def _decode(self, item: Item) -> tuple[object, ...] | str:
-        """The item's row of the table, or why it has none."""
-        try:
-            source = item.load()
-            pixels, area, pixel_hash = _decode_and_hash(source, self.size, self._fit)
-        except (Unreadable, OSError) as error:
-            return getattr(error, "strerror", None) or str(error)
-        identity, data = image_hash(source), pixels.tobytes()
-        return item.stamp, identity, image_hash(data), pixels.shape[2], area, pixel_hash is None, pixel_hash, data
+def get_or_create(folder: Path, fill: Callable[[Path], None], *, room: int) -> Path:
+    """Borrow the folder, having made it if need be. Its shelf has `room` for so many, besides those on loan."""
+    with holding(folder.with_name("lock")):  # A second run waits, and then finds the work done.
+        if not pin(folder):
+            _evict(folder.parent, keep=room - 1)
+            (staging := folder.with_name("staging")).mkdir()
+            try:
+                fill(staging)
+                staging.rename(folder)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+    return folder
 
 
-def _decode_and_hash(source: bytes | np.ndarray, size: tuple[int, int], fit: str) -> tuple[np.ndarray, int, str | None]:
-    """The resized pixels; and at full size their number and, unless the source is a JPEG, their hash."""
-    if isinstance(source, np.ndarray) and source.ndim == 2:
-        return decode(source, size, fit), source.size, image_hash(source)
-    opened = open_image(source)
-    area = opened.width * opened.height
-    image = load(opened, size)
-    pixel_hash = None if isinstance(opened, JpegImageFile) else image_hash(to_pixels(image))
-    return to_pixels(resize(image, size, fit)), area, pixel_hash
+def cache_folder(folder: Path) -> Path:
+    """Borrow the folder in which a source's files are kept up to date. It is empty at first."""
+    with holding(folder.with_name("lock")):
+        pin(folder)
+        folder.mkdir(exist_ok=True)
+        _evict(folder.parent, keep=SOURCES_KEPT)
+    return folder
 
 
-def _hash_at_full_size(image: Decoded) -> str | None:
+def read_cached(file: Path) -> bytes | None:
     try:
-        return image_hash(to_pixels(load(open_image(image.item.load()))))
-    except (Unreadable, OSError):  # It has changed since it was decoded, which the next run will see.
+        os.utime(file)
+        return file.read_bytes()
+    except FileNotFoundError:
         return None
+
+
+def write_cached(file: Path, contents: bytes, *, room: int) -> None:
+    with holding(file.with_name("lock")):
+        with replacing(file) as staged:
+            staged.write_bytes(contents)
+        _evict(file.parent, keep=room)
+
+
+def _evict(shelf: Path, keep: int) -> None:
+    """Remove all but the latest entries, and what a kill has left. The caller holds the shelf's lock."""
+    for left_by_a_kill in ("staging", "trash"):
+        shutil.rmtree(shelf / left_by_a_kill, ignore_errors=True)
+    paths = set(shelf.iterdir()) - {shelf / "lock"}
+    locks = {path for path in paths if path.suffix == ".lock"}
+    latest_first = sorted(paths - locks, key=os.path.getmtime, reverse=True)
+    unused_locks = locks - {entry.with_suffix(".lock") for entry in latest_first[:keep]}
+    for path in (*latest_first[keep:], *unused_locks):
+        _remove_unless_in_use(path)
+
+
+def _remove_unless_in_use(path: Path) -> None:
+    with suppress(BlockingIOError), holding(lock := path.with_suffix(".lock"), wait=False):
+        if path.is_dir():
+            shutil.rmtree(path.rename(path.with_name("trash")))  # So that a kill cannot leave half under its name.
+        elif path != lock:
+            path.unlink()
+        lock.unlink()

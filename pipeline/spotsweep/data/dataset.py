@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel
 
-from spotsweep.spec.shape import Shape
+from spotsweep.spec.data_spec import DataSpec
 
 if TYPE_CHECKING:
     import numpy as np
@@ -15,7 +15,22 @@ SPLITS = ("train", "val", "test")
 IMBALANCED = 3  # The ratio of the largest class to the smallest.
 
 
-class Summary(BaseModel):
+class SkippedFile(BaseModel):
+    path: str
+    reason: str
+
+
+class DataCounts(BaseModel):
+    """The `data` of result.json and of `check --json`."""
+
+    train: int
+    val: int
+    test: int
+    skipped: list[SkippedFile]
+    hash: str
+
+
+class DataSummary(BaseModel):
     hash: str  # Of the pixels, labels, groups and splits.
     classes: list[str]
     counts: dict[str, list[int]]  # For each split, by class.
@@ -33,18 +48,16 @@ class Summary(BaseModel):
         return max(self.counts["train"]) >= IMBALANCED * min(self.counts["train"])
 
     @property
-    def shape(self) -> Shape:
-        return Shape(self.channels, self.size, len(self.classes), self.mean, self.std)
+    def shape(self) -> DataSpec:
+        return DataSpec(self.channels, self.size, len(self.classes), self.mean, self.std)
 
     def rows(self, split: str) -> slice:
         start = sum(sum(self.counts[earlier]) for earlier in SPLITS[: SPLITS.index(split)])
         return slice(start, start + sum(self.counts[split]))
 
-    def as_result(self) -> dict[str, Any]:
-        """The `classes` and `data` of result.json and of `check --json`."""
-        skipped = [{"path": path, "reason": reason} for path, reason in self.skipped]
-        totals = {split: sum(self.counts[split]) for split in SPLITS}
-        return {"classes": self.classes, "data": {**totals, "skipped": skipped, "hash": self.hash}}
+    def totals(self) -> DataCounts:
+        skipped = [SkippedFile(path=path, reason=reason) for path, reason in self.skipped]
+        return DataCounts(**{split: sum(self.counts[split]) for split in SPLITS}, skipped=skipped, hash=self.hash)
 
 
 class Manifest(BaseModel):
@@ -81,7 +94,7 @@ class Manifest(BaseModel):
 
 @dataclass(frozen=True)
 class Dataset:
-    summary: Summary
+    summary: DataSummary
     folder: Path  # Holds images.npy and labels.npy: train's rows, then val's, then test's.
 
     def array(self, name: str, split: str) -> "np.ndarray":

@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 
 import numpy as np
 
-from spotsweep.home import home
+from spotsweep.filesystem import home
 
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training", "trn"], "train"),
@@ -34,7 +34,7 @@ class Item:
     name: str
     label: str
     split: str | None  # None when the source leaves it to us.
-    stamp: str  # Changes whenever the contents may have.
+    fingerprint: str  # Changes whenever the contents may have.
     load: Callable[[], bytes | np.ndarray]
     group: str | None = None
 
@@ -48,12 +48,12 @@ class Listing:
 
     def add_file(self, path: Path, name: str, label: str, split: str | None, group: str | None = None) -> None:
         try:
-            self.items.append(Item(tidy(name), tidy(label), split, stamp(path), path.read_bytes, group))
+            self.items.append(Item(tidy(name), tidy(label), split, fingerprint(path), path.read_bytes, group))
         except OSError as error:
             self.unreadable.append((tidy(name), str(error.strerror)))
 
 
-def stamp(path: Path) -> str:
+def fingerprint(path: Path) -> str:
     stat = path.stat()
     return f"{os.fsencode(path)!r} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
 

@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
-from spotsweep.data.cache import FORMAT, Cache, Decoded, Progress
-from spotsweep.data.census import count_classes, notes_on, refuse_too_many
-from spotsweep.data.copies import find_copies
-from spotsweep.data.dataset import Dataset, Manifest, Summary
+from spotsweep.data.cache import get_or_create, pin, read_cached, write_cached
+from spotsweep.data.class_counts import count_classes, notes_on, refuse_too_many
+from spotsweep.data.dataset import Dataset, DataSummary, Manifest
 from spotsweep.data.decode import Unreadable, open_image, with_channels
+from spotsweep.data.decoded import FORMAT, DecodedCache, DecodedImage, ProgressCallback
+from spotsweep.data.duplicates import find_copies
 from spotsweep.data.listing import Item, Listing
-from spotsweep.data.shelf import borrow, read_cached, stock, write_cached
 from spotsweep.data.splits import make_splits
 from spotsweep.data.stored import restore_splits
+from spotsweep.filesystem import home
 from spotsweep.hashing import digest
-from spotsweep.home import home
 from spotsweep.spec.config import Data
 
 SCRATCH_SIDE = 64
@@ -27,9 +27,9 @@ ARRAYS_KEPT = 4  # Making them again needs no decoding.
 MANIFESTS_KEPT = 2 * ARRAYS_KEPT
 
 
-class Prepared(BaseModel):
+class PreparedData(BaseModel):
     basis: str  # Changes with the source.
-    summary: Summary
+    summary: DataSummary
     manifest: Manifest
 
     @property
@@ -42,26 +42,26 @@ def prepare(
     data: Data,
     *,
     pretrained: bool,
-    progress: Progress,
+    progress: ProgressCallback,
     placed: dict[str, str],
     stored: Manifest | None = None,
-) -> Prepared:
+) -> PreparedData:
     """Keeps what is `placed` by sweeps on earlier states of the same data, and the rows of a `stored` sweep."""
-    items = [(item.stamp, item.name, item.label, item.split, item.group) for item in listing.items]
+    items = [(item.fingerprint, item.name, item.label, item.split, item.group) for item in listing.items]
     basis = digest(FORMAT, items, listing.unreadable, listing.notes, placed)
     settings = digest(data.model_dump(exclude={"balance", "positive"}), pretrained)
     # A stored sweep usually has the rows that a new one would get. If not, it has an entry of its own.
     names = [settings, digest(settings, stored.rows())] if stored else [settings]
     entries = [home("cache", "prepared") / name for name in names]
     for known in filter(None, map(read_cached, entries)):
-        last = Prepared.model_validate_json(known)
+        last = PreparedData.model_validate_json(known)
         has_the_rows = stored is None or last.manifest.rows() == stored.rows()
-        if last.basis == basis and has_the_rows and borrow(last.dataset.folder):
+        if last.basis == basis and has_the_rows and pin(last.dataset.folder):
             return last
 
     original = typical_size(listing.items)
     size = _image_size(data.image_size, original, pretrained)
-    with Cache.open(data.source, size, data.fit) as cache:
+    with DecodedCache.open(data.source, size, data.fit) as cache:
         images, undecoded = cache.decode(listing.items, progress)
         unreadable = listing.unreadable + undecoded
         refuse_too_many(unreadable, len(images) + len(unreadable))
@@ -69,14 +69,14 @@ def prepare(
         images, dropped = restore_splits(images, data, placed, stored) if stored else make_splits(images, data, placed)
         classes, counts = count_classes(images, listing.class_order)
         groups = [image.item.group or None for image in images]
-        contents = digest(size, data.fit, classes, counts, groups, [(i.look, i.item.label) for i in images])
+        contents = digest(size, data.fit, classes, counts, groups, [(i.resized_hash, i.item.label) for i in images])
         write = partial(_write_arrays, images, classes, cache)
-        folder = stock(home("cache", "data") / contents, write, room=ARRAYS_KEPT)
+        folder = get_or_create(home("cache", "data") / contents, write, room=ARRAYS_KEPT)
     pixels = np.load(folder / "images.npy", mmap_mode="r")
     mean, std = _moments(pixels[: sum(counts["train"])])
-    prepared = Prepared(
+    prepared = PreparedData(
         basis=basis,
-        summary=Summary(
+        summary=DataSummary(
             hash=contents,
             classes=classes,
             counts=counts,
@@ -119,7 +119,7 @@ def _image_size(asked: int | tuple[int, int] | None, original: tuple[int, int], 
     return (asked, asked) if isinstance(asked, int) else asked
 
 
-def _write_arrays(images: list[Decoded], classes: list[str], cache: Cache, folder: Path) -> None:
+def _write_arrays(images: list[DecodedImage], classes: list[str], cache: DecodedCache, folder: Path) -> None:
     channels, numbers = max(image.channels for image in images), {label: n for n, label in enumerate(classes)}
     header = {"descr": "|u1", "fortran_order": False, "shape": (len(images), *cache.size, channels)}
     # Written as a stream: a full disk then raises, where a memory map would kill the process.

@@ -4,15 +4,15 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
-from spotsweep.data.cache import Decoded
 from spotsweep.data.dataset import SPLITS
+from spotsweep.data.decoded import DecodedImage
 from spotsweep.spec.config import Data
 
 Dropped = list[tuple[str, str]]  # Names, with reasons.
 RANK = {None: 0, "train": 1, "val": 2, "test": 3}
 
 
-def make_splits(images: list[Decoded], data: Data, placed: dict[str, str]) -> tuple[list[Decoded], Dropped]:
+def make_splits(images: list[DecodedImage], data: Data, placed: dict[str, str]) -> tuple[list[DecodedImage], Dropped]:
     """The images to keep, each with its split set, in an order that depends on neither names nor labels.
 
     The size and the fit change that order, but neither what is kept nor where it goes.
@@ -32,15 +32,17 @@ def make_splits(images: list[Decoded], data: Data, placed: dict[str, str]) -> tu
     if data.group_by:
         images = _keep_most_held_out(images, _unit, "shares its group with", dropped)
     _carve(images, carved, data.split_seed)
-    return sorted(images, key=lambda image: (SPLITS.index(str(image.item.split)), image.look, image.key)), dropped
+    return sorted(
+        images, key=lambda image: (SPLITS.index(str(image.item.split)), image.resized_hash, image.key)
+    ), dropped
 
 
-def _unit(image: Decoded) -> str:
+def _unit(image: DecodedImage) -> str:
     """What must stay on one side."""
     return f"group {image.item.group}" if image.item.group else image.key
 
 
-def _sets(images: list[Decoded], key: Callable[[Decoded], str]) -> Iterable[list[Decoded]]:
+def _sets(images: list[DecodedImage], key: Callable[[DecodedImage], str]) -> Iterable[list[DecodedImage]]:
     sets = defaultdict(list)
     for image in images:
         sets[key(image)].append(image)
@@ -48,8 +50,8 @@ def _sets(images: list[Decoded], key: Callable[[Decoded], str]) -> Iterable[list
 
 
 def _keep_most_held_out(
-    images: list[Decoded], key: Callable[[Decoded], str], relation: str, dropped: Dropped
-) -> list[Decoded]:
+    images: list[DecodedImage], key: Callable[[DecodedImage], str], relation: str, dropped: Dropped
+) -> list[DecodedImage]:
     kept = []
     for members in _sets(images, key):
         top = max(members, key=lambda image: RANK[image.item.split])
@@ -62,7 +64,7 @@ def _keep_most_held_out(
     return kept
 
 
-def _without_copies(images: list[Decoded], named: set[str | None], dropped: Dropped) -> list[Decoded]:
+def _without_copies(images: list[DecodedImage], named: set[str | None], dropped: Dropped) -> list[DecodedImage]:
     """Held-out splits that the source names are left whole, so that scores on them can be compared."""
     kept = []
     for copies in _sets(images, lambda image: image.key):
@@ -77,7 +79,7 @@ def _without_copies(images: list[Decoded], named: set[str | None], dropped: Drop
     return kept
 
 
-def _carve(images: list[Decoded], fractions: dict[str, float], seed: int) -> None:
+def _carve(images: list[DecodedImage], fractions: dict[str, float], seed: int) -> None:
     """Place what is unplaced: each class fills its share of test, then of val, and the rest trains."""
     pool = [image for image in images if image.item.split in (None, "train", *fractions)]
     sizes = Counter(image.item.label for image in pool)

@@ -2,15 +2,15 @@
 
 from collections import defaultdict, deque
 
-from spotsweep.data.cache import Decoded
 from spotsweep.data.dataset import Manifest
+from spotsweep.data.decoded import DecodedImage
 from spotsweep.data.splits import Dropped, make_splits
 from spotsweep.spec.config import Data
 
 
 def restore_splits(
-    images: list[Decoded], data: Data, placed: dict[str, str], manifest: Manifest
-) -> tuple[list[Decoded], Dropped]:
+    images: list[DecodedImage], data: Data, placed: dict[str, str], manifest: Manifest
+) -> tuple[list[DecodedImage], Dropped]:
     """The manifest's rows, in its order. If the data has changed, the images that remain still keep their splits."""
     rows = _find_rows(images, manifest)
     kept, dropped = make_splits(images, data, placed | manifest.placements())
@@ -23,10 +23,10 @@ def restore_splits(
     return rows, [(name, reasons.get(name, "was left out as a copy when the sweep began")) for name in others]
 
 
-def _find_rows(images: list[Decoded], manifest: Manifest) -> list[Decoded] | None:
+def _find_rows(images: list[DecodedImage], manifest: Manifest) -> list[DecodedImage] | None:
     """The image of each row, or None if one is gone, altered, relabelled or moved to another split."""
     named = {image.item.split for image in images}
-    unused: dict[tuple[str | None, ...], deque[Decoded]] = defaultdict(deque)
+    unused: dict[tuple[str | None, ...], deque[DecodedImage]] = defaultdict(deque)
     for image in sorted(images, key=lambda image: image.item.name):
         unused[image.identity, image.item.label, image.item.group or None, image.item.split].append(image)
     rows = []
@@ -37,14 +37,17 @@ def _find_rows(images: list[Decoded], manifest: Manifest) -> list[Decoded] | Non
     return rows
 
 
-def _has_new_images(kept: list[Decoded], rows: list[Decoded], images: list[Decoded]) -> bool:
+def _has_new_images(kept: list[DecodedImage], rows: list[DecodedImage], images: list[DecodedImage]) -> bool:
     """Whether an image is `kept` now that a sweep with these `rows` cannot have left out.
 
     Version 0.2.0 took images for copies if they matched once resized, and left them all out if their labels differed.
     """
     labels = defaultdict(set)
     for image in images:
-        labels[image.look].add(image.item.label)
+        labels[image.resized_hash].add(image.item.label)
     keys = {image.key for image in rows}
-    looks = {image.look for image in rows}
-    return any(image.key not in keys and image.look not in looks and len(labels[image.look]) == 1 for image in kept)
+    looks = {image.resized_hash for image in rows}
+    return any(
+        image.key not in keys and image.resized_hash not in looks and len(labels[image.resized_hash]) == 1
+        for image in kept
+    )

@@ -1,1 +1,1 @@
-"""From saved logits to metrics, a report and a model that serves."""
+"""Turning the finals' saved logits into test scores, the report and the published model."""

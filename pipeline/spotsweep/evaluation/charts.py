@@ -14,10 +14,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
 from sklearn.metrics import precision_recall_curve, roc_curve
 
-from spotsweep.evaluation import metrics
 from spotsweep.evaluation.evaluate import Evaluation
-from spotsweep.records import Trial
-from spotsweep.wording import brief
+from spotsweep.formatting import brief
+from spotsweep.scoring import metrics
+from spotsweep.state.records import Trial
 
 WINNER, OTHER, FAINT = "#c2410c", "#2563eb", "#94a3b8"
 STYLE: Any = {
@@ -84,7 +84,7 @@ def learning_curves(axes: Axes, trials: list[Trial], metric: str) -> None:
         scores = [epoch.val_score for epoch in trial.curves[0]]
         colour, width = (WINNER, 2) if trial is trials[0] else (FAINT, 0.8)
         axes.plot(range(1, len(scores) + 1), scores, color=colour, lw=width)
-        axes.plot(trial.kept[0] + 1, scores[trial.kept[0]], "o", color=colour, ms=2 + 2 * width)
+        axes.plot(trial.best_epochs[0] + 1, scores[trial.best_epochs[0]], "o", color=colour, ms=2 + 2 * width)
         if len(scores) < trial.recipe.train.epochs:
             axes.plot(len(scores), scores[-1], "x", color=colour, ms=5)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -96,7 +96,7 @@ def losses(axes: Axes, trial: Trial) -> None:
     curve, epochs = trial.curves[0], range(1, len(trial.curves[0]) + 1)
     axes.plot(epochs, [epoch.train_loss for epoch in curve], ".-", color=OTHER, label="training, as augmented")
     axes.plot(epochs, [epoch.val_loss for epoch in curve], ".-", color=WINNER, label="validation")
-    axes.axvline(trial.kept[0] + 1, color=FAINT, ls=":", label="kept epoch")
+    axes.axvline(trial.best_epochs[0] + 1, color=FAINT, ls=":", label="kept epoch")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(xlabel="epoch", ylabel="loss")
     axes.legend()
@@ -122,7 +122,7 @@ def confusion(axes: Axes, evaluation: Evaluation) -> None:
 
 
 @chart
-def working_points(axes: Axes, evaluation: Evaluation, kind: str) -> None:
+def operating_points(axes: Axes, evaluation: Evaluation, kind: str) -> None:
     """The `roc` or `precision-recall` curve of the positive class, or of each class, with a dot where it is served."""
     labels, rates, positive = evaluation.labels["test"], evaluation.counts.rates(), evaluation.objective.positive
     scores = metrics.class_scores(evaluation.rule.correct(evaluation.logits["test"]))

@@ -10,10 +10,10 @@ import numpy as np
 
 from spotsweep.data.dataset import Manifest
 from spotsweep.data.listing import Item
-from spotsweep.evaluation.classifier import Classifier
-from spotsweep.evaluation.significance import PairedTest, Predictions, paired_test
 from spotsweep.hashing import image_hash
-from spotsweep.objective import Objective
+from spotsweep.scoring.objective import Objective
+from spotsweep.scoring.significance import PairedTest, Predictions, paired_test
+from spotsweep.serving.classifier import Classifier
 
 CHUNK = 256
 UNKNOWN = 1e-12  # The probability that a model gives to a class that it does not know.
@@ -78,7 +78,7 @@ def compare(first: Model, second: Model, items: list[Item], objective: Objective
     label_of, numbers = _labels(manifest), {name: number for number, name in enumerate(classes)}
     labels = np.array([numbers[label_of[identity]] for identity in found])
     # The rate that a working point leaves free can be won by giving up the other, so both must count.
-    metric = "balanced_accuracy" if objective.has_working_point else objective.metric
+    metric = "balanced_accuracy" if objective.has_operating_point else objective.metric
     models = _joined(outputs[0]), _joined(outputs[1])
     test = paired_test(metric, labels, np.array([groups[identity] for identity in found]), models, objective.positive)
     return Comparison(test, len(groups) - len(found))

@@ -9,14 +9,15 @@ import numpy as np
 from safetensors.numpy import load
 
 from spotsweep.data.dataset import SPLITS
-from spotsweep.evaluation import metrics
-from spotsweep.evaluation.classifier import calibrated, combine
-from spotsweep.evaluation.decision import Judge, Rows, Rule
-from spotsweep.evaluation.intervals import RESAMPLES, bootstrap, class_intervals, mean_interval, widest, wilson
-from spotsweep.objective import Objective
-from spotsweep.records import Final, FinalOutcome, Trial
+from spotsweep.scoring import metrics
+from spotsweep.scoring.decision import DecisionRule, Rows, Scorer
+from spotsweep.scoring.intervals import RESAMPLES, bootstrap, class_intervals, mean_interval, widest, wilson
+from spotsweep.scoring.objective import Objective
+from spotsweep.serving.classifier import calibrated, combine
+from spotsweep.state import keys
+from spotsweep.state.records import Final, FinalKind, FinalOutcome, Trial
+from spotsweep.state.sweep import RUNNERS_UP, Sweep
 from spotsweep.store import read
-from spotsweep.sweep import RUNNERS_UP, Sweep
 
 SLOW_RESAMPLES = 200  # For the metrics that need the logits, and not just the decisions.
 
@@ -41,12 +42,12 @@ class RunnerUp:
 
 class Evaluation:
     def __init__(self, sweep: Sweep, trials: dict[int, Trial], outcomes: list[tuple[Final, FinalOutcome]]) -> None:
-        self.sweep, self.trials, self.data = sweep, trials, sweep.header.data
+        self.sweep, self.trials, self.data = sweep, trials, sweep.metadata.data
         self.tested = [Tested(final, outcome, self._outputs(final, outcome)) for final, outcome in outcomes]
         self.winner = self.tested[0]
-        self.members = [each for each in self.tested if each.final.kind == "member" and each.outputs]
-        self.bag = self.members if len(self.members) > 1 else []  # One member alone has seen less than the winner.
-        self.served = self.bag or [self.winner]
+        self.members = [each for each in self.tested if each.final.kind == FinalKind.ENSEMBLE_MEMBER and each.outputs]
+        self.ensemble = self.members if len(self.members) > 1 else []  # One member alone has seen less than the winner.
+        self.served = self.ensemble or [self.winner]
         self.objective = Objective.of(sweep.spec.config, self.data)  # `evaluate` may have changed since the search.
 
         numbers, manifest = {name: number for number, name in enumerate(self.data.classes)}, sweep.manifest
@@ -61,17 +62,17 @@ class Evaluation:
         self.decisions = self.rule.decide(self.logits["test"])
         self.uncalibrated = calibrated(self.logits["test"], [0], 1)
         self.probabilities = calibrated(self.logits["test"], self.rule.offset, self.rule.temperature)
-        self.counts = metrics.Counts.of(self.labels["test"], self.decisions, len(numbers))
+        self.counts = metrics.ConfusionCounts.of(self.labels["test"], self.decisions, len(numbers))
 
     def _outputs(self, final: Final, outcome: FinalOutcome) -> dict[str, np.ndarray]:
-        key = f"finals/{final.name}/outputs.safetensors"
+        key = keys.final_outputs(final.name)
         return load(read(self.sweep.store, key)) if outcome.state == "complete" else {}
 
-    def _judge(self, trial: Trial, objective: Objective) -> Judge:
-        return Judge(objective, self.data.counts["train"], trial.recipe.balance, self.labels["val"])
+    def _scorer_for(self, trial: Trial, objective: Objective) -> Scorer:
+        return Scorer(objective, self.data.counts["train"], trial.recipe.balance, self.labels["val"])
 
-    def _served_rule(self, trial: Trial, val_logits: np.ndarray) -> Rule:
-        return self._judge(trial, self.objective).rule(val_logits).calibrated(val_logits, self.labels["val"])
+    def _served_rule(self, trial: Trial, val_logits: np.ndarray) -> DecisionRule:
+        return self._scorer_for(trial, self.objective).rule(val_logits).calibrated(val_logits, self.labels["val"])
 
     def score(self, split: str, metric: str) -> float:
         return self.rule.score(metric, self.logits[split], self.labels[split])
@@ -96,7 +97,7 @@ class Evaluation:
             return intervals
 
         def rates(rows: np.ndarray) -> list[np.ndarray]:
-            counts = metrics.Counts.of(self.labels["test"][rows], self.decisions[rows], len(self.data.classes))
+            counts = metrics.ConfusionCounts.of(self.labels["test"][rows], self.decisions[rows], len(self.data.classes))
             return list(counts.rates().values())
 
         resampled = dict(zip(self.counts.rates(), bootstrap(rates, self.groups["test"]).swapaxes(0, 1), strict=True))
@@ -129,9 +130,9 @@ class Evaluation:
 
     @cached_property
     def bias_and_variance(self) -> dict[str, float] | None:
-        if not self.bag:
+        if not self.ensemble:
             return None
-        members = np.stack([calibrated(each.outputs["test"], [0], 1) for each in self.bag])
+        members = np.stack([calibrated(each.outputs["test"], [0], 1) for each in self.ensemble])
         return metrics.bias_and_variance(self.labels["test"], members)
 
     @cached_property
@@ -145,11 +146,13 @@ class Evaluation:
         """Each against the winner, on the same resamples of the validation images."""
         if self.overtaken_by is not None:  # Only the leading trials' logits are kept.
             return []
-        objective, labels = self.sweep.header.objective, self.labels["val"]
+        objective, labels = self.sweep.metadata.objective, self.labels["val"]
 
         def scorer(trial: Trial) -> Callable[[Rows], float]:
-            logits = load(read(self.sweep.store, f"logits/{trial.number:05}.safetensors"))["val"]
-            return self._judge(trial, objective).rule(logits, choosing=True).scorer(objective.metric, logits, labels)
+            logits = load(read(self.sweep.store, keys.logits(trial.number)))["val"]
+            return (
+                self._scorer_for(trial, objective).rule(logits, choosing=True).scorer(objective.metric, logits, labels)
+            )
 
         ranked = self.sweep.ranked(self.trials, "complete")[: RUNNERS_UP + 1]
         scorers = [scorer(trial) for trial in ranked]
@@ -169,8 +172,10 @@ class Evaluation:
             return []
         table = []
         for group, (value, _) in enumerate(self.sweep.spec.groups):
-            rivals = [each for each in self.tested if each.final.kind == "rival" and each.final.trial.group == group]
-            scores = [self._test_score(each) for each in rivals if each.outputs]
+            retrains = [
+                each for each in self.tested if each.final.kind == FinalKind.RETRAIN and each.final.trial.group == group
+            ]
+            scores = [self._test_score(each) for each in retrains if each.outputs]
             searched = [trial.state for trial in self.trials.values() if trial.group == group]
             table.append(
                 {
@@ -179,9 +184,9 @@ class Evaluation:
                     "mean": np.mean(scores) if scores else np.nan,
                     "std": np.std(scores, ddof=1) if len(scores) > 1 else np.nan,
                     "n": len(scores),
-                    "divergences": sum(each.outcome.state == "diverged" for each in rivals),
+                    "divergences": sum(each.outcome.state == "diverged" for each in retrains),
                     "search_divergences": searched.count("diverged"),
-                    "trial": rivals[0].final.trial.number if rivals else None,
+                    "trial": retrains[0].final.trial.number if retrains else None,
                 }
             )
         return table

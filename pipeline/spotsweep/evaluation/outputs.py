@@ -6,38 +6,30 @@ from typing import Any
 
 import numpy as np
 
-from spotsweep.evaluation.classifier import FORMAT
 from spotsweep.evaluation.evaluate import Evaluation
-from spotsweep.evaluation.published import (
-    RESULT,
-    Files,
-    as_json,
-    assemble_model,
-    holds_same_model,
-    replace_outputs,
-    stored_files,
-)
 from spotsweep.evaluation.report import render_report
 from spotsweep.evaluation.selection import export_error, outcomes_of, outcomes_to_publish
-from spotsweep.evaluation.spreadsheet import write_rows
-from spotsweep.records import Trial, is_tested
-from spotsweep.search.claims import Claims
+from spotsweep.serving.classifier import FORMAT
+from spotsweep.serving.csv import write_rows
 from spotsweep.spec.load import dump
 from spotsweep.spec.references import relocated
-from spotsweep.store import Store, put_many, read
-from spotsweep.sweep import Sweep
+from spotsweep.state import keys
+from spotsweep.state.claims import Claims
+from spotsweep.state.published import Files, assemble_model, holds_same_model, replace_outputs, stored_files
+from spotsweep.state.records import FinalKind, Trial
+from spotsweep.state.result import BestTrial, ServedModel, Spending, Status, SweepResult, TrialSummary, Winner
+from spotsweep.state.sweep import Sweep
+from spotsweep.store import Store, put_many
 
-TRIAL_FIELDS = ("number", "state", "params", "epochs", "score", "weights_sha256", "error")
-
-Outputs = tuple[dict[str, Any], Files]  # result.json, and the other files by name.
+Outputs = tuple[SweepResult, Files]  # The files are all the outputs but result.json, by key.
 
 
-def save_outputs(sweep: Sweep, cloud: dict[str, Any] | None, copy: Store, stopped: str = "budget") -> Outputs:
-    """Write them to the sweep folder and to the user's copy of it. `stopped` is the status if work is left."""
-    result, files = _conclude(sweep, cloud, "cancelled" if sweep.is_cancelled() else stopped)
-    if holds_same_model(sweep.store, result, files):
-        result["mlflow"] = (sweep.result() or {}).get("mlflow")
-    code = {f"files/{name}": read(sweep.store, f"files/{name}") for name in sweep.header.files}
+def save_outputs(sweep: Sweep, cloud: Spending | None, copy: Store, stopped: Status = "budget") -> Outputs:
+    """Write the outputs to the sweep folder and to the user's copy of it. `stopped` is the status if work is left."""
+    result, files = _build_outputs(sweep, cloud, "cancelled" if sweep.is_cancelled() else stopped)
+    if holds_same_model(sweep.store, result, files) and (stored := sweep.result()):
+        result.mlflow = stored.mlflow
+    code = sweep.user_code()
     replace_outputs(sweep.store, result, files)
     if copy.url != sweep.store.url:
         put_many(copy, code)
@@ -46,63 +38,67 @@ def save_outputs(sweep: Sweep, cloud: dict[str, Any] | None, copy: Store, stoppe
     return result, files | code
 
 
-def save_result(sweep: Sweep, copy: Store, result: dict[str, Any]) -> None:
+def save_result(sweep: Sweep, copy: Store, result: SweepResult) -> None:
     """Write result.json again, after a change that leaves its model as it was."""
     for store in {each.url: each for each in (sweep.store, copy)}.values():
-        store.put(RESULT, as_json(result))
+        store.put(keys.RESULT, result.as_bytes())
 
 
-def stored_status(sweep: Sweep) -> str:
+def stored_status(sweep: Sweep) -> Status:
     """Why the last run left work undone. It is `stopped` if that run did not live to say."""
     result = sweep.result()
-    is_current = result and result["trials"] == _trial_rows(sweep.trials())
-    return result["status"] if result and is_current and result["status"] != "finished" else "stopped"
+    if result and result.status != "finished" and result.trials == _summaries(sweep.trials()):
+        return result.status
+    return "stopped"
 
 
 def retry_failed_test(sweep: Sweep) -> None:
-    """Let the next run test the winner again, if that has failed. Only while no worker runs."""
+    """Let the next run test the winner again, if that has failed. Call this only while no worker runs."""
     for final, outcome in outcomes_of(sweep, sweep.trials()):
-        if final.kind == "winner" and outcome.error:
-            sweep.store.delete(f"finals/{final.name}/outcome.json")
+        if final.kind == FinalKind.WINNER and outcome.error:
+            sweep.store.delete(keys.final_outcome(final.name))
             Claims(sweep.store).forget(final.name)
 
 
-def _conclude(sweep: Sweep, cloud: dict[str, Any] | None, stopped: str) -> Outputs:
-    trials, stored = sweep.trials(), sweep.result()
-    ranked = sweep.ranked(trials, "complete")
-    error = _failure(sweep, trials) or (stored.get("error") if stored and stopped == "failed" else None)
-    result: dict[str, Any] = {
-        "format": 1,
-        "status": "failed" if error else stopped if sweep.pending() else "finished" if ranked else "failed",
-        "error": error,
-        "metric": sweep.header.objective.metric,
-        **sweep.header.data.as_result(),
-        "trials": _trial_rows(trials),
-        "best": _best(ranked[0]) if ranked else None,
-        "mlflow": None,
-        "cloud": cloud,
-        "model": None,
-    }
+def _build_outputs(sweep: Sweep, cloud: Spending | None, stopped: Status) -> Outputs:
+    trials = sweep.trials()
+    stored = sweep.result()
+    best = next(iter(sweep.ranked(trials, "complete")), None)
+    error = _failure(sweep, trials) or (stored.error if stored and stopped == "failed" else None)
+    result = SweepResult(
+        status=_status(sweep, stopped, error, best),
+        error=error,
+        metric=sweep.metadata.objective.metric,
+        classes=sweep.metadata.data.classes,
+        data=sweep.metadata.data.totals(),
+        trials=_summaries(trials),
+        best=BestTrial(number=best.number, params=best.params, score=best.score) if best else None,
+        cloud=cloud,
+    )
     if outcomes := outcomes_to_publish(sweep, trials):
         return _with_evaluation(result, Evaluation(sweep, trials, outcomes))
-    if stored and is_tested(stored):  # Someone has deleted `finals/`, so these files are all that is left of the model.
-        return result | {key: stored.get(key) for key in ("best", "model")}, stored_files(sweep.store)
-    return result, {"best.yaml": best_yaml(sweep, ranked[0]).encode()} if ranked else {}
+    if stored and stored.winner:  # Someone has deleted `finals/`, so these files are all that is left of the model.
+        return result.model_copy(update={"best": stored.best, "model": stored.model}), stored_files(sweep.store)
+    return result, {keys.BEST_YAML: best_yaml(sweep, best).encode()} if best else {}
 
 
-def _trial_rows(trials: dict[int, Trial]) -> list[dict[str, Any]]:
-    return [{field: getattr(trial, field) for field in TRIAL_FIELDS} for trial in trials.values()]
+def _status(sweep: Sweep, stopped: Status, error: str | None, best: Trial | None) -> Status:
+    if error:
+        return "failed"
+    if sweep.pending():
+        return stopped
+    return "finished" if best else "failed"
 
 
-def _best(trial: Trial) -> dict[str, Any]:
-    return {field: getattr(trial, field) for field in ("number", "params", "score")}
+def _summaries(trials: dict[int, Trial]) -> list[TrialSummary]:
+    return [TrialSummary.of(trial) for trial in trials.values()]
 
 
 def _failure(sweep: Sweep, trials: dict[int, Trial]) -> str | None:
     """Why the best trial gives no model, if it has been tried."""
     outcomes = outcomes_of(sweep, trials)
     for final, outcome in outcomes:
-        if final.kind == "winner" and outcome.error:
+        if final.kind == FinalKind.WINNER and outcome.error:
             return f"Trial {final.trial.number} won, but could not be tested: {outcome.error}"
     if cause := export_error(outcomes):
         return (
@@ -112,42 +108,51 @@ def _failure(sweep: Sweep, trials: dict[int, Trial]) -> str | None:
     return None
 
 
-def _with_evaluation(result: dict[str, Any], evaluation: Evaluation) -> Outputs:
-    sweep, winner = evaluation.sweep, evaluation.winner.final.trial
-    unexported = export_error([(each.final, each.outcome) for each in evaluation.tested])
-    scores = {
-        "test": evaluation.test,
-        "intervals": evaluation.intervals,
-        "temperature": evaluation.rule.temperature,
-        "threshold": evaluation.threshold,
-        "members": len(evaluation.served),
-        "bias_and_variance": evaluation.bias_and_variance,
-        "curvature": evaluation.winner.outcome.curvature,
-        "export_error": unexported,
-        "overtaken_by": evaluation.overtaken_by,
-    }
-    result = result | {"best": _best(winner) | _plain(scores), "model": None if unexported else _model(evaluation)}
-    files = {"best.yaml": best_yaml(sweep, winner).encode()}
-    files["report.html"] = render_report(evaluation, result, files["best.yaml"].decode()).encode()
+def _with_evaluation(result: SweepResult, evaluation: Evaluation) -> Outputs:
+    winner = _winner(evaluation)
+    model = None if winner.export_error else _served_model(evaluation)
+    result = result.model_copy(update={"best": winner, "model": model})
+    sweep_file = best_yaml(evaluation.sweep, evaluation.winner.final.trial)
+    files = {keys.BEST_YAML: sweep_file.encode(), keys.REPORT: render_report(evaluation, result, sweep_file).encode()}
     if table := evaluation.comparison:
-        write_rows(text := io.StringIO(), [table[0].keys(), *(row.values() for row in table)])
-        files["table.csv"] = text.getvalue().encode()
-    return result, files | ({} if unexported else assemble_model(sweep.store, result["model"]))
+        text = io.StringIO()
+        write_rows(text, [table[0].keys(), *(row.values() for row in table)])
+        files[keys.TABLE] = text.getvalue().encode()
+    if model:
+        files |= assemble_model(evaluation.sweep.store, model)
+    return result, files
+
+
+def _winner(evaluation: Evaluation) -> Winner:
+    trial = evaluation.winner.final.trial
+    return Winner(
+        number=trial.number,
+        params=trial.params,
+        score=trial.score,
+        test=_plain(evaluation.test),
+        intervals=_plain(evaluation.intervals),
+        temperature=evaluation.rule.temperature,
+        threshold=evaluation.threshold,
+        members=len(evaluation.served),
+        bias_and_variance=_plain(evaluation.bias_and_variance),
+        curvature=_plain(evaluation.winner.outcome.curvature),
+        export_error=export_error([(each.final, each.outcome) for each in evaluation.tested]),
+        overtaken_by=evaluation.overtaken_by,
+    )
 
 
 def best_yaml(sweep: Sweep, winner: Trial) -> str:
     """A sweep of one trial that gives the winner's weights again, on the same kind of CPU."""
     config, recipe = sweep.spec.config, winner.recipe.model_dump(mode="json")
     tree = config.model_dump(mode="json", include={"seed", "data", "evaluate", "cloud"})
-    tree["evaluate"] |= sweep.header.objective.model_dump(include={"max_fpr", "min_recall"})  # They chose its epoch.
+    tree["evaluate"] |= sweep.metadata.objective.model_dump(include={"max_fpr", "min_recall"})  # They chose its epoch.
     tree["data"]["balance"] = recipe.pop("balance")
-    tree["data"]["image_size"] = list(sweep.header.data.size)
+    tree["data"]["image_size"] = list(sweep.metadata.data.size)
     search = {"metric": config.search.metric, "threads": winner.threads}
     return dump({"name": f"{config.name[:75]}-best", **tree, **relocated(recipe), "search": search})
 
 
-def _model(evaluation: Evaluation) -> dict[str, Any]:
-    """The finals whose networks are served, and the contents of model.json."""
+def _served_model(evaluation: Evaluation) -> ServedModel:
     data = evaluation.data
     settings = {
         "format": FORMAT,
@@ -158,7 +163,7 @@ def _model(evaluation: Evaluation) -> dict[str, Any]:
         "temperature": evaluation.rule.temperature,
         "bias": evaluation.rule.bias,
     }
-    return {"finals": [member.final.name for member in evaluation.served], "settings": _plain(settings)}
+    return ServedModel(finals=[member.final.name for member in evaluation.served], settings=_plain(settings))
 
 
 def _plain(node: Any) -> Any:

@@ -9,21 +9,20 @@ from typing import Any
 import jinja2
 import numpy as np
 from PIL import Image
-from sklearn.ensemble import RandomForestRegressor
-from sklearn.feature_extraction import DictVectorizer
 
-from spotsweep.evaluation import charts, metrics
+from spotsweep.evaluation import charts
 from spotsweep.evaluation.evaluate import Evaluation
 from spotsweep.evaluation.verdict import verdict
-from spotsweep.records import Trial
+from spotsweep.formatting import brief, describe, duration
+from spotsweep.scoring import metrics
+from spotsweep.search.importance import importances
 from spotsweep.spec.space import Range, axes
-from spotsweep.wording import brief, describe, duration
+from spotsweep.state.result import SweepResult
 
 MISTAKES = 16
-MIN_TRIALS_FOR_IMPORTANCE = 6
 
 
-def render_report(evaluation: Evaluation, result: dict[str, Any], best_yaml: str) -> str:
+def render_report(evaluation: Evaluation, result: SweepResult, best_yaml: str) -> str:
     sweep, winner, trials = evaluation.sweep, evaluation.winner.final.trial, evaluation.trials
     scored = sweep.ranked(trials, "complete") + sweep.ranked(trials, "pruned")
     scored.sort(key=lambda trial: trial.number != winner.number)  # The charts take the first for the winner.
@@ -45,14 +44,14 @@ def render_report(evaluation: Evaluation, result: dict[str, Any], best_yaml: str
         result=result,
         winner=winner,
         scored=scored,
-        ranked_by=sweep.header.objective.metric,
+        ranked_by=sweep.metadata.objective.metric,
         states=Counter(trial.state for trial in trials.values()),
         training_seconds=sum(trial.seconds for trial in trials.values()),
-        elapsed_seconds=max(trial.ended or trial.started for trial in trials.values()) - sweep.header.created,
+        elapsed_seconds=max(trial.ended or trial.started for trial in trials.values()) - sweep.metadata.created,
         warning=evaluation.objective.too_few_images(evaluation.data),
         varied=varied,
         uniform={key for key, axis in axes(sweep.spec.space) if isinstance(axis, Range) and axis.kind != "log"},
-        importance=_importance(scored, varied),
+        importance=importances(scored, varied, sweep.metadata.objective.sign),
         rates=evaluation.counts.rates(),
         aucs=metrics.aucs(evaluation.labels["test"], evaluation.rule.correct(evaluation.logits["test"])),
         fit=fit,
@@ -61,24 +60,6 @@ def render_report(evaluation: Evaluation, result: dict[str, Any], best_yaml: str
         mistakes=_mistakes(evaluation),
         best_yaml=best_yaml,
     )
-
-
-def _importance(trials: list[Trial], keys: list[str]) -> list[tuple[str, float]]:
-    """Each key's share of what a random forest can explain of the trials' ranks, largest first."""
-    if len(trials) < MIN_TRIALS_FOR_IMPORTANCE or len(keys) < 2 or len({trial.score for trial in trials}) < 2:
-        return []
-
-    def column(value: object) -> object:
-        return value if isinstance(value, int | float) else brief(value)
-
-    encoder = DictVectorizer(sparse=False, separator="\0")
-    table = encoder.fit_transform([{key: column(t.params[key]) for key in keys if key in t.params} for t in trials])
-    ranks = np.unique([trial.score or 0 for trial in trials], return_inverse=True)[1]  # One wreck must not decide it.
-    forest = RandomForestRegressor(64, random_state=0).fit(table, ranks)
-    shares = dict.fromkeys(keys, 0.0)
-    for name, share in zip(encoder.feature_names_, forest.feature_importances_, strict=True):
-        shares[name.partition("\0")[0]] += share
-    return sorted(shares.items(), key=lambda pair: -pair[1])
 
 
 def _mistakes(evaluation: Evaluation) -> list[dict[str, Any]]:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from spotsweep.spec.recipe import SHAPES, Recipe
+from spotsweep.spec.recipe import Recipe
 
 GAP = 0.05  # Between training and validation. It must also be twice its own standard error.
 POOR = 0.90
@@ -28,8 +28,8 @@ def verdict(train: float, val: float, val_images: int, recipe: Recipe) -> Verdic
         return Verdict("overtrained", meaning, remedies)
     if train < POOR:
         model, remedies = recipe.model, [f"train: {{epochs: {2 * recipe.train.epochs}}}"]
-        if model.name in SHAPES:
-            remedies.append(f"model: {{name: {model.name}, width: {2 * (model.width or SHAPES[model.name][1])}}}")
+        if model.width:
+            remedies.append(f"model: {{name: {model.name}, width: {2 * model.width}}}")
         if model.freeze != "none":
             remedies.append(f"model: {{name: {model.name}, freeze: none}}")
         meaning = "It gets many of its own training images wrong, or their labels are noisy."

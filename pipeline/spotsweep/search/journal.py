@@ -8,6 +8,7 @@ from typing import Any
 
 from optuna.storages.journal import BaseJournalBackend
 
+from spotsweep.state import keys
 from spotsweep.store import Store, get_many
 
 SNAPSHOT_EVERY = 100
@@ -18,7 +19,7 @@ FRESH_SECONDS = 1.0  # Optuna reads several times for each question that it is a
 class Journal(BaseJournalBackend):
     def __init__(self, store: Store) -> None:
         self._store = store
-        snapshot = json.loads(store.get("journal.json") or '{"appends": 0, "logs": []}')
+        snapshot = json.loads(store.get(keys.JOURNAL_SNAPSHOT) or '{"appends": 0, "logs": []}')
         self._appends: int = snapshot["appends"]
         self._logs: list[dict[str, Any]] = snapshot["logs"]
         self.catch_up()
@@ -27,8 +28,8 @@ class Journal(BaseJournalBackend):
         """Ask for the next keys by name, since listing the folder would take longer with each append."""
         count = FIRST_PROBES
         while True:
-            keys = [_key(self._appends + ahead) for ahead in range(1, count + 1)]
-            found = [json.loads(data) for data in takewhile(bool, get_many(self._store, keys)) if data]
+            wanted = [keys.journal_entry(self._appends + ahead) for ahead in range(1, count + 1)]
+            found = [json.loads(data) for data in takewhile(bool, get_many(self._store, wanted)) if data]
             self._logs += [log for append in found for log in append["logs"]]
             self._appends += len(found)
             if len(found) < count:
@@ -43,17 +44,13 @@ class Journal(BaseJournalBackend):
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
         data = json.dumps({"writer": uuid.uuid4().hex, "logs": logs}).encode()
         self._stay_fresh()
-        while not self._store.create(_key(self._appends + 1), data):
+        while not self._store.create(keys.journal_entry(self._appends + 1), data):
             self.catch_up()
         self._logs += json.loads(data)["logs"]
         self._appends, self._read_at = self._appends + 1, time.monotonic()
         if self._appends % SNAPSHOT_EVERY == 0:
-            self._store.put("journal.json", json.dumps({"appends": self._appends, "logs": self._logs}).encode())
+            self._store.put(keys.JOURNAL_SNAPSHOT, json.dumps({"appends": self._appends, "logs": self._logs}).encode())
 
     def _stay_fresh(self) -> None:
         if time.monotonic() - self._read_at > FRESH_SECONDS:
             self.catch_up()
-
-
-def _key(number: int) -> str:
-    return f"journal/{number:08}"

@@ -12,8 +12,7 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from spotsweep.hashing import stable_seed
 from spotsweep.spec import space
-from spotsweep.spec.spec import Spec, Tree
-from spotsweep.spec.validate import validate
+from spotsweep.spec.spec import Spec, Tree, validate
 
 RANDOM_TRIALS = 5  # Before a model of the scores takes over.
 MODELLED_DRAWS = 3

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, field_serializer, model_validator
 
-from spotsweep.passwords import without_password
+from spotsweep.formatting import without_password
 from spotsweep.spec.recipe import Augment, Balance, Model, Optimizer, Recipe, Regularize, Train
 from spotsweep.spec.section import Count, Positive, Section, refuse, setting
 
@@ -22,19 +22,44 @@ Metric = Literal["accuracy", "balanced_accuracy", "f1", "auc", "loss"]
 
 
 class Data(Section):
-    source: str = setting(..., "A folder, archive, labels file, `.npz`, Parquet file, `s3://` address or name.")
-    image_size: Side | tuple[Side, Side] | None = setting(
-        None, "A side, or `[height, width]`. Unless set: 224 for a timm model, else the images' own up to 64."
+    source: str = setting(
+        ...,
+        "Where the images are: a folder, an archive, a labels file, a `.npz` or Parquet file, an `s3://` address, or "
+        "the name of a built-in data set.",
     )
-    fit: Literal["stretch", "pad", "crop"] = setting("stretch", "How an image of another shape is made to fit.")
-    val_fraction: Share = setting(0.1, "Carved from train when the source names no validation split.")
-    test_fraction: Share = setting(0.1, "Carved from train when the source names no test split.")
-    split_seed: int = setting(0, "Seeds the splits, and nothing else.")
-    group_by: str | None = setting(None, "A column, or a regular expression on file names, that names each group.")
-    image_column: str | None = setting(None, "The column of file names or images, when its name is unusual.")
-    label_column: str | None = setting(None, "The column of labels, when its name is unusual.")
-    balance: Balance = setting("none", "`oversample` or `weights` evens out the training classes. Can be swept.")
-    positive: Name | None = setting(None, "The positive one of two classes; the rarer one unless set.")
+    image_size: Side | tuple[Side, Side] | None = setting(
+        None,
+        "The size that images are resized to: one side in pixels, or `[height, width]`. By default 224 for a timm "
+        "model, and otherwise the images' own size, up to 64.",
+    )
+    fit: Literal["stretch", "pad", "crop"] = setting("stretch", "How an image with another aspect ratio is resized.")
+    val_fraction: Share = setting(
+        0.1, "The share of the training images that is held out for validation, if the source has no validation split."
+    )
+    test_fraction: Share = setting(
+        0.1, "The share of the training images that is held out for the test, if the source has no test split."
+    )
+    split_seed: int = setting(0, "The random seed of the splits. It affects nothing else.")
+    group_by: str | None = setting(
+        None,
+        "Keeps related images, such as one patient's, in the same split. Give a column, or a regular expression whose "
+        "first group finds the group in a file's name.",
+    )
+    image_column: str | None = setting(
+        None, "The column of a labels file that names the images. Set it if the column's name is unusual."
+    )
+    label_column: str | None = setting(
+        None, "The column of a labels file that holds the labels. Set it if the column's name is unusual."
+    )
+    balance: Balance = setting(
+        "none",
+        "How uneven classes are balanced in training: by sampling rare classes more often, or by class weights in the "
+        "loss. It can be swept.",
+    )
+    positive: Name | None = setting(
+        None,
+        "Which of two classes is the positive one, for recall and the false positive rate. By default, the rarer one.",
+    )
 
     @model_validator(mode="after")
     def _leaves_images_to_train_on(self) -> Self:
@@ -46,31 +71,50 @@ class Data(Section):
 
 
 class Search(Section):
-    strategy: Literal["grid", "random", "tpe", "gp"] = setting("tpe", "How the next trial's settings are chosen.")
+    strategy: Literal["grid", "random", "tpe", "gp"] = setting(
+        "tpe", "The search algorithm that chooses each trial's hyperparameters."
+    )
     trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] | None = setting(
-        None, "20, or the whole of a `grid`, unless set. A space with fewer points gets each of them once."
+        None, "How many trials to run. By default 20, or every point of a `grid`. No point is tried twice."
     )
-    pruner: Literal["none", "median", "halving", "hyperband"] = setting("none", "How weak trials are cut short.")
+    pruner: Literal["none", "median", "halving", "hyperband"] = setting(
+        "none", "The Optuna pruner that stops unpromising trials early."
+    )
     metric: Metric | None = setting(
-        None, "What ranks epochs and trials: `accuracy`, or `balanced_accuracy` when a class is 3 times another."
+        None,
+        "The validation metric that ranks epochs and trials. By default `accuracy`, or `balanced_accuracy` when one "
+        "class has 3 times the images of another.",
     )
-    repeats: Count = setting(1, "Score each trial by its mean over this many paired seeds.", le=100)
-    compare: str | None = setting(None, "A swept key whose values each get an equal share of the trials.")
+    repeats: Count = setting(
+        1, "Train each trial with this many seeds, and score it by the mean. All trials use the same seeds.", le=100
+    )
+    compare: str | None = setting(
+        None,
+        "A swept key, such as `optimizer.name`, whose values are compared fairly: each gets an equal share of the "
+        "trials.",
+    )
     workers: Count | None = setting(
         None,
-        "How many trials run at once on each machine. By default up to 8 on each GPU, or one for each CPU core, as "
-        "far as memory goes.",
+        "How many trials run at once on each machine. By default up to 8 on each GPU, or one for each CPU core, "
+        "limited by memory.",
         le=256,
     )
     threads: Count | None = setting(
-        None, "CPU threads for each worker process. By default they share the cores.", le=256
+        None,
+        "The number of CPU threads in each worker process. By default the workers share the cores equally.",
+        le=256,
     )
-    max_minutes: Positive | None = setting(None, "A local run stops its trials after this long, and can be resumed.")
+    max_minutes: Positive | None = setting(
+        None, "A local run pauses its trials after this many minutes and tests the best so far. It can be resumed."
+    )
     stall_minutes: Positive = setting(
         10.0, "A trial that makes no progress for this long is killed, which counts as a crash. Three crashes fail it."
     )
     storage: str | None = setting(
-        None, "An Optuna database URL, in place of the journal. `${NAME}` reads a variable.", pattern=r"^[\w+]+://"
+        None,
+        "The URL of a database for Optuna to use in place of the sweep folder. `${NAME}` in it reads an environment "
+        "variable.",
+        pattern=r"^[\w+]+://",
     )
 
     @property
@@ -83,14 +127,19 @@ class Search(Section):
 
 
 class Evaluate(Section):
-    max_fpr: Share | None = setting(None, "Choose a threshold that keeps the false positive rate below this.")
-    min_recall: Share | None = setting(None, "Choose a threshold that keeps recall above this.")
+    max_fpr: Share | None = setting(
+        None, "With two classes, choose a decision threshold that keeps the false positive rate below this."
+    )
+    min_recall: Share | None = setting(
+        None, "With two classes, choose a decision threshold that keeps the positive class's recall above this."
+    )
     bagging: Annotated[int, Field(ge=2, le=100)] | None = setting(
-        None, "Serve the mean of this many copies of the winner, trained on bootstrap resamples."
+        None,
+        "Serve an ensemble of this many networks, each trained with the winner's settings on a bootstrap resample.",
     )
 
     @model_validator(mode="after")
-    def _has_one_working_point(self) -> Self:
+    def _has_one_operating_point(self) -> Self:
         if self.max_fpr and self.min_recall:
             refuse("min_recall", "one threshold cannot promise max_fpr too. Keep one of them.")
         return self
@@ -98,15 +147,23 @@ class Evaluate(Section):
 
 class Cloud(Section):
     instance_types: list[str] = setting(
-        ["g6.xlarge", "g5.xlarge", "g4dn.xlarge"], "The cheapest of these that has capacity is launched.", min_length=1
+        ["g6.xlarge", "g5.xlarge", "g4dn.xlarge"],
+        "The EC2 instance types to choose from. The cheapest that has capacity is launched.",
+        min_length=1,
     )
-    instances: Count = setting(1, "How many run at once.", le=64)
-    max_cost_usd: Positive = setting(10.0, "For all instances and relaunches together.")
-    max_hours: Positive = setting(5.0, "Wall-clock time with an instance running.")
-    stack: str = setting("spotsweep", "The stack that `deploy` made.", pattern=STACK_NAME)
-    region: str | None = setting(None, "Your AWS profile's region unless set.")
-    tags: dict[str, str] = setting({}, "Added to instances and volumes.", max_length=40)
-    image: str | None = setting(None, "A ready worker image in the stack's repository, so that nothing is built.")
+    instances: Count = setting(1, "How many instances run at once.", le=64)
+    max_cost_usd: Positive = setting(
+        10.0, "The most that the sweep may spend on instances, in US dollars, over all its launches."
+    )
+    max_hours: Positive = setting(5.0, "The most wall-clock hours during which the sweep may have an instance running.")
+    stack: str = setting(
+        "spotsweep", "The name of the CloudFormation stack that `spotsweep deploy` made.", pattern=STACK_NAME
+    )
+    region: str | None = setting(None, "The AWS region. By default, that of your AWS profile.")
+    tags: dict[str, str] = setting({}, "Tags to add to the sweep's instances and volumes.", max_length=40)
+    image: str | None = setting(
+        None, "The tag or digest of a worker image in the stack's repository. With it, no image is built."
+    )
 
     @model_validator(mode="after")
     def _has_own_tags(self) -> Self:
@@ -117,8 +174,12 @@ class Cloud(Section):
 
 
 class Mlflow(Section):
-    experiment: str | None = setting(None, "The sweep's name unless set.", max_length=256)
-    model_name: str | None = setting(None, "The registered model; the sweep's name unless set.")
+    experiment: str | None = setting(
+        None, "The MLflow experiment that the trials are logged to. By default, the sweep's name.", max_length=256
+    )
+    model_name: str | None = setting(
+        None, "The name under which the model is registered in MLflow. By default, the sweep's name."
+    )
 
     @model_validator(mode="after")
     def _has_a_name_fit_for_the_registry(self) -> Self:
@@ -128,12 +189,16 @@ class Mlflow(Section):
 
 
 class Schedule(Section):
-    cron: str | None = setting(None, "When `spotsweep schedule` fires, such as `'0 2 * * *'`.")
-    timezone: str = setting("UTC", "An IANA name, such as `Europe/Berlin`.")
+    cron: str | None = setting(
+        None, "When `spotsweep schedule` runs the sweep, as a cron expression such as `'0 2 * * *'`."
+    )
+    timezone: str = setting("UTC", "The time zone of `cron`, as an IANA name such as `Europe/Berlin`.")
 
 
 class Notify(Section):
-    webhook_env: str | None = setting(None, "The name of a variable that holds a URL to post the outcome to.")
+    webhook_env: str | None = setting(
+        None, "The name of an environment variable that holds a webhook's URL. Each run posts its outcome there."
+    )
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> Self:
@@ -143,8 +208,10 @@ class Notify(Section):
 
 
 class Config(Section):
-    name: Name = setting("sweep", "Names the output folder and the MLflow experiment. The file's name unless set.")
-    seed: int = setting(0, "Seeds training and search.")
+    name: Name = setting(
+        "sweep", "The name of the output folder and of the MLflow experiment. By default, the sweep file's name."
+    )
+    seed: int = setting(0, "The random seed of training and of the search.")
     data: Data
     model: Model = Model()
     optimizer: Optimizer = Optimizer()

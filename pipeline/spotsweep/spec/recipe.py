@@ -10,34 +10,49 @@ from spotsweep.spec.section import Count, Fraction, NonNegative, Positive, Secti
 
 Balance = Literal["none", "oversample", "weights"]
 
-# Each built-in model's default depth and width.
-SHAPES = {"mlp": (2, 256), "cnn": (2, 32), "resnet9": (1, 64)}
-LEARNING_RATES = {
-    "sgd": 0.2,
-    "momentum": 0.03,
-    "nesterov": 0.03,
-    "adagrad": 0.02,
-    "rmsprop": 1e-3,
-    "adam": 2e-3,
-    "adamw": 2e-3,
-    "muon": 0.02,
+# The defaults of each built-in model. `training/models.py` builds them.
+BUILT_IN_MODELS: dict[str, dict[str, Any]] = {
+    "mlp": {"depth": 2, "width": 256, "activation": "relu"},
+    "cnn": {"depth": 2, "width": 32, "activation": "relu"},
+    "resnet9": {"depth": 1, "width": 64, "activation": "relu"},
+}
+# The settings that each built-in optimizer takes, with their defaults. `training/optimizers.py` builds them.
+OPTIMIZERS: dict[str, dict[str, Any]] = {
+    "sgd": {"lr": 0.2, "weight_decay": 0.0},
+    "momentum": {"lr": 0.03, "weight_decay": 0.0, "momentum": 0.9},
+    "nesterov": {"lr": 0.03, "weight_decay": 0.0, "momentum": 0.9},
+    "adagrad": {"lr": 0.02, "weight_decay": 0.0, "full_matrix": False},
+    "rmsprop": {"lr": 1e-3, "weight_decay": 0.0, "beta2": 0.99, "full_matrix": False},
+    "adam": {"lr": 2e-3, "weight_decay": 0.0, "momentum": 0.9, "beta2": 0.999},
+    "adamw": {"lr": 2e-3, "weight_decay": 0.01, "momentum": 0.9, "beta2": 0.999},
+    "muon": {"lr": 0.02, "weight_decay": 0.0, "momentum": 0.95},
 }
 
 
 class Model(Section):
-    name: str = setting("cnn", "`mlp`, `cnn`, `resnet9`, `timm/<name>`, or your own as `my_net.py:build`.")
+    name: str = setting(
+        "cnn", "The architecture: `mlp`, `cnn`, `resnet9`, `timm/<name>`, or your own function as `my_net.py:build`."
+    )
     depth: Annotated[int, Field(ge=1, le=32)] | None = setting(
-        None, "Hidden layers of `mlp` (2), stages of `cnn` (2), or residual blocks in each stage of `resnet9` (1)."
+        None,
+        "The number of hidden layers in `mlp` (2), of stages in `cnn` (2), or of residual blocks in each stage of "
+        "`resnet9` (1).",
     )
     width: Annotated[int, Field(ge=1, le=8192)] | None = setting(
-        None, "Units or channels of the first layer: 256 for `mlp`, 32 for `cnn`, 64 for `resnet9`."
+        None,
+        "The number of units or channels in the first layer. By default 256 for `mlp`, 32 for `cnn` and 64 for "
+        "`resnet9`.",
     )
     activation: Literal["relu", "leaky_relu", "gelu", "silu", "elu", "tanh", "sigmoid"] | None = setting(
-        None, "Of a built-in model; `relu` unless set."
+        None, "The activation function of a built-in model. By default `relu`."
     )
-    pretrained: bool | None = setting(None, "`false` starts a timm model from random weights.")
-    freeze: Literal["none", "backbone"] = setting("none", "`backbone` trains only a pretrained model's classifier.")
-    args: dict[str, Any] = setting({}, "Keyword arguments for your own `build`, or for `timm.create_model`.")
+    pretrained: bool | None = setting(
+        None, "Whether a timm model starts from its pretrained weights, as it does by default."
+    )
+    freeze: Literal["none", "backbone"] = setting(
+        "none", "`backbone` freezes a pretrained model, and trains only its classifier."
+    )
+    args: dict[str, Any] = setting({}, "Keyword arguments for your own model's function, or for `timm.create_model`.")
 
     @property
     def timm_name(self) -> str | None:
@@ -49,9 +64,12 @@ class Model(Section):
 
     @model_validator(mode="after")
     def _can_honour_its_settings(self) -> Self:
-        built_in = self.name in SHAPES
+        built_in = self.name in BUILT_IN_MODELS
         if not (built_in or self.timm_name or is_file_reference(self.name)):
-            refuse("name", f"no model {self.name!r}. {suggest(self.name, [*SHAPES, 'timm/<name>', 'my_net.py:build'])}")
+            refuse(
+                "name",
+                f"no model {self.name!r}. {suggest(self.name, [*BUILT_IN_MODELS, 'timm/<name>', 'my_net.py:build'])}",
+            )
         for key in ("depth", "width", "activation"):
             if getattr(self, key) is not None and not built_in:
                 refuse(key, f"{self.name} has no such setting. Remove it, or pass one through model.args.")
@@ -65,85 +83,131 @@ class Model(Section):
 
 
 class Optimizer(Section):
-    name: str = setting("adamw", f"`{'`, `'.join(LEARNING_RATES)}`, or your own as `my_opt.py:build`.")
+    name: str = setting(
+        "adamw",
+        "The optimizer: `sgd`, `momentum`, `nesterov`, `adagrad`, `rmsprop`, `adam`, `adamw`, `muon`, or your own "
+        "function as `my_opt.py:build`.",
+    )
     lr: Positive | None = setting(
-        None, "The peak rate; each optimizer has its own default. A pretrained model's classifier gets 10 times it."
+        None,
+        "The peak learning rate. Each optimizer has its own default. A pretrained model's new classifier gets 10 "
+        "times this rate.",
     )
     momentum: Annotated[float, Field(gt=0, lt=1)] | None = setting(
-        None, "Of `momentum` and `nesterov` (0.9) and `muon` (0.95); the first beta of `adam` and `adamw` (0.9)."
+        None,
+        "The momentum of `momentum` and `nesterov` (0.9) and of `muon` (0.95), or the first beta of `adam` and "
+        "`adamw` (0.9).",
     )
-    beta2: Fraction | None = setting(None, "Decay of squared gradients: `adam`, `adamw` (0.999), `rmsprop` (0.99).")
+    beta2: Fraction | None = setting(
+        None, "The decay rate of the squared gradients' average, in `adam` and `adamw` (0.999) and in `rmsprop` (0.99)."
+    )
     weight_decay: NonNegative | None = setting(
-        None, "Decoupled in `adamw` (0.01) and `muon` (0); added to the gradient in the others (0). Weights only."
+        None,
+        "Weight decay, which spares biases and normalisation layers. It is decoupled in `adamw` (0.01) and `muon` "
+        "(0), and added to the gradient in the others (0).",
     )
-    full_matrix: bool = setting(False, "Full-matrix `adagrad` or `rmsprop`, for at most 2,000 trained parameters.")
+    full_matrix: bool = setting(
+        False, "Use the full-matrix form of `adagrad` or `rmsprop`. The model may train at most 2,000 parameters."
+    )
     schedule: Literal["constant", "linear", "cosine", "step"] = setting(
-        "linear", "How the rate falls to zero. `step` divides it by 10 at half and at three quarters of the epochs."
+        "linear",
+        "How the learning rate decays after the warm-up. `step` divides it by 10 after half and after three quarters "
+        "of the epochs.",
     )
-    warmup: Fraction = setting(0.05, "The share of all steps over which the rate rises to its peak.")
-    args: dict[str, Any] = setting({}, "Keyword arguments for your own `build`.")
+    warmup: Fraction = setting(
+        0.05, "The share of all training steps over which the learning rate rises linearly to its peak."
+    )
+    args: dict[str, Any] = setting({}, "Keyword arguments for your own optimizer's function.")
 
     @model_validator(mode="after")
     def _can_honour_its_settings(self) -> Self:
         own = is_file_reference(self.name)
-        if not own and self.name not in LEARNING_RATES:
-            refuse("name", f"no optimizer {self.name!r}. {suggest(self.name, [*LEARNING_RATES, 'my_opt.py:build'])}")
-        applies = {
-            "momentum": self.name in {"momentum", "nesterov", "adam", "adamw", "muon"},
-            "beta2": self.name in {"rmsprop", "adam", "adamw"},
-            "full_matrix": self.name in {"adagrad", "rmsprop"},
-            "weight_decay": not own,
-            "args": own,
-        }
-        for key, applicable in applies.items():
-            if not applicable and getattr(self, key) != Optimizer.model_fields[key].default:
+        if not own and self.name not in OPTIMIZERS:
+            refuse("name", f"no optimizer {self.name!r}. {suggest(self.name, [*OPTIMIZERS, 'my_opt.py:build'])}")
+        applicable = ["args"] if own else OPTIMIZERS[self.name]
+        for key in ("momentum", "beta2", "full_matrix", "weight_decay", "args"):
+            if key not in applicable and getattr(self, key) != Optimizer.model_fields[key].default:
                 refuse(key, f"{self.name} has no such setting. Remove it, or give each optimizer its own block.")
         return self
 
 
 class Augment(Section):
-    flip: bool = setting(False, "Mirror left to right, half of the time.")
-    vflip: bool = setting(False, "Mirror top to bottom, half of the time.")
-    shift: Fraction = setting(0.0, "The largest shift, as a fraction of the side. Rounded to whole pixels.")
-    rotate_deg: NonNegative = setting(0.0, "The largest rotation, either way.", le=180)
-    shear_deg: NonNegative = setting(0.0, "The largest horizontal shear, either way.", lt=90)
-    zoom: Fraction = setting(0.0, "The largest change of scale: 0.2 gives 0.8 to 1.2.")
-    brightness: NonNegative = setting(0.0, "The largest change of brightness: 0.2 gives 0.8 to 1.2.", le=1)
-    contrast: NonNegative = setting(0.0, "The largest change of contrast.", le=1)
-    saturation: NonNegative = setting(0.0, "The largest change of saturation. Colour images only.", le=1)
-    erase: NonNegative = setting(0.0, "The probability of blacking out a box of 2% to 33% of the image.", le=1)
-    mixup: NonNegative = setting(0.0, "The alpha of mixup.")
-    cutmix: NonNegative = setting(0.0, "The alpha of CutMix. With mixup on too, each image gets one of the two.")
+    flip: bool = setting(False, "Flip half of the training images left to right.")
+    vflip: bool = setting(False, "Flip half of the training images top to bottom.")
+    shift: Fraction = setting(
+        0.0, "The largest random translation, as a fraction of the image's side. It is rounded to whole pixels."
+    )
+    rotate_deg: NonNegative = setting(0.0, "The largest random rotation in degrees, in either direction.", le=180)
+    shear_deg: NonNegative = setting(0.0, "The largest random horizontal shear in degrees, in either direction.", lt=90)
+    zoom: Fraction = setting(0.0, "The largest random change of scale: 0.2 scales each image by 0.8 to 1.2.")
+    brightness: NonNegative = setting(
+        0.0, "The largest random change of brightness: 0.2 multiplies it by 0.8 to 1.2.", le=1
+    )
+    contrast: NonNegative = setting(0.0, "The largest random change of contrast, given like `brightness`.", le=1)
+    saturation: NonNegative = setting(
+        0.0, "The largest random change of saturation, given like `brightness`. It needs colour images.", le=1
+    )
+    erase: NonNegative = setting(
+        0.0, "Random erasing: the probability of blacking out a box that covers 2% to 33% of an image.", le=1
+    )
+    mixup: NonNegative = setting(0.0, "The alpha of mixup's Beta distribution. 0 turns mixup off.")
+    cutmix: NonNegative = setting(
+        0.0, "The alpha of CutMix's Beta distribution. If mixup is on too, each image gets one of the two."
+    )
 
 
 class Regularize(Section):
     l1: NonNegative | dict[str, NonNegative] = setting(
-        0.0, "Times the sum of the weights' absolute values. A factor, or one for each named layer: `{head: 1e-4}`."
+        0.0,
+        "L1 penalty: this factor times the sum of the absolute weights is added to the loss. It can also be given by "
+        "layer, as `{head: 1e-4}`.",
     )
-    l2: NonNegative | dict[str, NonNegative] = setting(0.0, "Times the sum of the weights' squares; as `l1`.")
-    dropout: Fraction = setting(0.0, "The probability of dropping an input of a dense layer, other than a pixel.")
-    input_dropout: Fraction = setting(0.0, "The probability of dropping a pixel.")
+    l2: NonNegative | dict[str, NonNegative] = setting(
+        0.0,
+        "L2 penalty: this factor times the sum of the squared weights is added to the loss. It can be given by layer "
+        "too.",
+    )
+    dropout: Fraction = setting(
+        0.0, "The dropout probability before each dense layer, other than one that takes the pixels."
+    )
+    input_dropout: Fraction = setting(0.0, "The dropout probability of each input pixel.")
     dropout_kind: Literal["bernoulli", "gaussian"] = setting(
-        "bernoulli", "`gaussian` multiplies by noise of mean 1 and the matching variance."
+        "bernoulli",
+        "The kind of dropout. `gaussian` multiplies by noise with a mean of 1 and the same variance as ordinary "
+        "dropout.",
     )
-    label_smoothing: Fraction = setting(0.0, "The share of the target that is spread over all classes.")
-    input_noise: NonNegative = setting(0.0, "The standard deviation of noise added to normalised pixels.")
-    hidden_noise: NonNegative = setting(0.0, "The standard deviation of noise added where `dropout` acts.")
-    weight_noise: NonNegative = setting(0.0, "The standard deviation of noise on the weights during a step.")
-    label_noise: Fraction = setting(0.0, "The probability of training on a random label.")
+    label_smoothing: Fraction = setting(
+        0.0, "Label smoothing: the share of each target's probability that is spread evenly over all classes."
+    )
+    input_noise: NonNegative = setting(
+        0.0, "The standard deviation of Gaussian noise that is added to the normalised pixels in training."
+    )
+    hidden_noise: NonNegative = setting(
+        0.0, "The standard deviation of Gaussian noise that is added to the activations where `dropout` acts."
+    )
+    weight_noise: NonNegative = setting(
+        0.0, "The standard deviation of Gaussian noise that is added to the weights for each training step."
+    )
+    label_noise: Fraction = setting(
+        0.0, "The probability that a training image's label is replaced by a random one, drawn anew in each epoch."
+    )
 
 
 class Train(Section):
-    epochs: Count = setting(20, "The most passes over the training split.")
+    epochs: Count = setting(20, "The number of epochs, unless early stopping ends a trial sooner.")
     batch_size: Count | Literal["full"] | None = setting(
-        None, "Unless set, 128; 32 for a pretrained model or under 5,000 images. `full` accumulates the whole split."
+        None,
+        "The number of images in a batch. By default 128, or 32 for a pretrained model or fewer than 5,000 training "
+        "images. `full` takes one step for each epoch.",
     )
     patience: Annotated[int, Field(ge=0)] | None = setting(
         5,
-        "Stop when neither the validation score nor its loss has improved for more epochs than this, after the "
-        "warm-up. `null` turns early stopping off.",
+        "Early stopping: a trial ends when neither its validation score nor its validation loss has improved for more "
+        "epochs than this, after the warm-up. `null` turns it off.",
     )
-    device: Literal["auto", "cpu", "cuda", "mps"] = setting("auto", "`auto` takes CUDA, then MPS, then the CPU.")
+    device: Literal["auto", "cpu", "cuda", "mps"] = setting(
+        "auto", "The device that trains. `auto` prefers CUDA, then Apple's MPS, then the CPU."
+    )
     cuda_graph: bool = setting(
         True, "On a GPU, replay each training step as a CUDA graph. `false` launches each kernel from Python."
     )
@@ -151,7 +215,7 @@ class Train(Section):
         False, "Compile the model with `torch.compile`. It takes 10 to 30 s for each architecture, and a C++ compiler."
     )
     precision: Literal["mixed", "float32"] = setting(
-        "mixed", "`mixed` trains in 16 bits on CUDA, and on a CPU that has bfloat16 instructions."
+        "mixed", "`mixed` trains in 16-bit floats on CUDA, and on a CPU that has bfloat16 instructions."
     )
 
 
@@ -164,8 +228,3 @@ class Recipe(Section):
     regularize: Regularize = Regularize()
     train: Train = Train()
     balance: Balance = "none"
-
-    @property
-    def lr(self) -> float:
-        default = LEARNING_RATES.get(self.optimizer.name, 1e-3)
-        return self.optimizer.lr or (default / 4 if self.model.is_pretrained else default)

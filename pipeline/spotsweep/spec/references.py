@@ -1,8 +1,10 @@
 """Names that refer to files: the user's `my_file.py:function`, and a timm model's weights."""
 
-from pathlib import PurePath
+import os
+from pathlib import Path, PurePath
 from typing import Any
 
+from spotsweep.errors import BadInput, suggest
 from spotsweep.hashing import digest
 
 
@@ -12,7 +14,7 @@ def is_file_reference(name: str) -> bool:
     return path.endswith(".py") and function.isidentifier()
 
 
-def travelling_name(name: str) -> str:
+def bundle_path(name: str) -> str:
     """Where, under a sweep's `files/`, a timm model's weights or the file of a `my_file.py:function` are kept."""
     if name.startswith("timm/"):
         return f"{name}.safetensors"
@@ -29,7 +31,24 @@ def relocated(tree: dict[str, Any]) -> dict[str, Any]:
         if isinstance(node, list):
             return [move(value) for value in node]
         if isinstance(node, str) and is_file_reference(node):
-            return f"files/{travelling_name(node)}:{node.rpartition(':')[2]}"
+            return f"files/{bundle_path(node)}:{node.rpartition(':')[2]}"
         return node
 
     return tree | {section: move(tree[section]) for section in ("model", "optimizer")}
+
+
+NAMES = ("digits", "fashion-mnist", "cifar10")
+
+
+def locate(source: str, base: Path) -> str:
+    """The source as it reads from any folder: a name, an address or an absolute path that exists."""
+    if source in NAMES or source.startswith("s3://"):
+        return source
+    path = Path(os.path.realpath(base / Path(source).expanduser()))  # Path.resolve raises on a loop of links.
+    if not path.exists() and "\\" in source:
+        return locate(source.replace("\\", "/"), base)
+    if not path.exists():
+        nearby = [entry.name for entry in path.parent.glob("[!.]*")]
+        advice = suggest(path.name, NAMES, nearby, otherwise="Give the path of your images, or one of")
+        raise BadInput(f"data.source: {path} does not exist (paths are relative to the sweep file). {advice}")
+    return str(path)

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from pydantic import ValidationError
+
 from spotsweep.errors import BadInput, suggest
 from spotsweep.hashing import stable_seed
 from spotsweep.spec import space
-from spotsweep.spec.config import MAX_TRIALS, SWEEPABLE
-from spotsweep.spec.validate import validate
+from spotsweep.spec.config import MAX_TRIALS, SWEEPABLE, Config
 
 # The data is compared by its contents instead of its address.
 CHANGEABLE = (
@@ -26,7 +27,7 @@ Tree = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedTrial:
     """A trial that the sweep asks for."""
 
     group: int  # Indexes Spec.groups.
@@ -96,7 +97,7 @@ class Spec:
             raise BadInput(f"search.compare: {key} must be swept as a choice. {suggest(key, self.swept)}")
         return list(groups.items())
 
-    def _plan(self) -> list[Planned]:
+    def _plan(self) -> list[PlannedTrial]:
         """The trials in order. Raising `search.trials` only adds to the end."""
         search, count = self.config.search, len(self.groups)
         if search.trials and search.trials % count:
@@ -109,12 +110,12 @@ class Spec:
             raise BadInput(f"search.trials: the grid has {total:,} points, over {MAX_TRIALS:,}. Set search.trials.")
         return [column[row] for row in range(max(map(len, columns))) for column in columns if row < len(column)]
 
-    def _column(self, group: int, share: float) -> list[Planned]:
+    def _column(self, group: int, share: float) -> list[PlannedTrial]:
         subspace = self.groups[group][1]
         points = space.size(subspace)
         # Trials share their seeds, so training a point twice would give the same network twice.
         if self.config.search.strategy != "grid" and points > share:
-            return [Planned(group, None)] * int(share)
+            return [PlannedTrial(group, None)] * int(share)
         if points == math.inf:
             key = next(key for key, axis in space.axes(subspace) if _is_continuous(axis))
             raise BadInput(f"{key}: a grid needs steps on each range, as in {{log: [1e-4, 1e-2], steps: 3}}.")
@@ -122,8 +123,35 @@ class Spec:
             raise BadInput(f"search.strategy: the grid has more than {MAX_GRID:,} points. Use tpe or random.")
         order = list(range(int(points)))
         random.Random(stable_seed(self.config.seed, "grid")).shuffle(order)  # Any first part is then a fair sample.
-        return [Planned(group, index) for index in order[: int(min(share, points))]]
+        return [PlannedTrial(group, index) for index in order[: int(min(share, points))]]
 
 
 def _is_continuous(axis: space.Choice | space.Range) -> bool:
     return isinstance(axis, space.Range) and axis.kind != "int"
+
+
+def validate(point: dict[str, Any]) -> Config:
+    try:
+        return Config.model_validate({"data": {}, **point})
+    except ValidationError as invalid:
+        raise BadInput(_explain(invalid.errors()[0])) from None
+
+
+def _explain(error: Any) -> str:
+    if error["type"] == "refused":
+        return f"{'.'.join([*error['loc'], error['ctx']['key']])}: {error['msg']}"
+    key, given = ".".join(map(str, error["loc"][:2])), error["input"]
+    if error["type"] == "missing":
+        return f"{key}: is required. Name a folder of images, or digits."
+    if error["type"] == "model_type":
+        return f"{key}: is a section, not {given!r}. Indent its keys under it, each as `key: value`."
+    problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ").split(", unable")[0]
+    if error["type"] == "int_from_float":
+        return f"{key}: should be a whole number. Sweep it with choice or int."
+    if isinstance(given, dict) and given:
+        return f"{key}: {next(iter(given))} is no way to sweep. {suggest(next(iter(given)), space.KINDS)}"
+    if isinstance(given, list) and space.is_under(key, *SWEEPABLE):
+        return f"{key}: is a list. To sweep it, write {{choice: {given}}}."
+    if isinstance(given, str) and error["type"].endswith("_parsing") and any(map(str.isdigit, given)):
+        return f"{key}: {problem}, not {given!r}. Write it with a decimal point and no unit or separator."
+    return f"{key}: {problem}, not {given!r}."

@@ -10,11 +10,11 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag
 
 from spotsweep.errors import BadInput
-from spotsweep.records import Trial
+from spotsweep.formatting import describe
 from spotsweep.spec.space import flatten
-from spotsweep.sweep import Sweep
+from spotsweep.state.records import Trial
+from spotsweep.state.sweep import Sweep
 from spotsweep.tracking.server import artifact_location
-from spotsweep.wording import describe
 
 PARENT = -1  # In the place of a trial's number.
 PARENT_TAG = "mlflow.parentRunId"
@@ -32,7 +32,7 @@ class Mirror:
 
     def __init__(self, client: MlflowClient, sweep: Sweep) -> None:
         self.client, self._sweep = client, sweep
-        config, header = sweep.spec.config, sweep.header
+        config, header = sweep.spec.config, sweep.metadata
         self.experiment = self._open_experiment(config.mlflow.experiment or config.name)
         self._tags = {
             "spotsweep.sweep": header.id,
@@ -45,7 +45,7 @@ class Mirror:
         self._open_parent(self._children.pop(PARENT, None))
 
     def _open_parent(self, parent: Run | None) -> None:
-        config, header = self._sweep.spec.config, self._sweep.header
+        config, header = self._sweep.spec.config, self._sweep.metadata
         parent = parent or self._create(config.name, header.created, {"spotsweep.folder": self._sweep.store.url})
         self.run_id = parent.info.run_id
         if not parent.data.params:
@@ -60,7 +60,7 @@ class Mirror:
     def replace_parent(self, version: str) -> None:
         """Leave the parent run to the model version that was registered from it, and move the trials to a new one."""
         self.client.update_run(self.run_id, "FINISHED", f"{self._sweep.spec.config.name} (version {version})")
-        self.tag(self.run_id, earlier_run_of=self._sweep.header.id)
+        self.tag(self.run_id, earlier_run_of=self._sweep.metadata.id)
         self.client.delete_tag(self.run_id, "spotsweep.sweep")
         self._open_parent(None)
 
@@ -73,7 +73,7 @@ class Mirror:
         return experiment.experiment_id
 
     def _search(self, condition: str = "") -> Iterator[Run]:
-        query, token = f"tags.`spotsweep.sweep` = '{self._sweep.header.id}'{condition}", None
+        query, token = f"tags.`spotsweep.sweep` = '{self._sweep.metadata.id}'{condition}", None
         while True:
             page = self.client.search_runs([self.experiment], query, page_token=token)
             yield from page
@@ -108,7 +108,7 @@ class Mirror:
             histories = (self.client.get_metric_history(run_id, key) for key in child.data.metrics)
             self._steps[run_id] = {(metric.key, metric.step) for history in histories for metric in history}
             params = flatten(trial.recipe.model_dump(exclude={"balance"}))
-            params |= {"data.balance": trial.recipe.balance, "optimizer.lr": trial.recipe.lr}
+            params |= {"data.balance": trial.recipe.balance}
             if child.info.status != "RUNNING":
                 self.client.update_run(run_id, "RUNNING")
         metrics = [metric for metric in self._metrics(trial) if (metric.key, metric.step) not in self._steps[run_id]]
@@ -119,7 +119,7 @@ class Mirror:
             self.tag(run_id, error=trial.error, weights_sha256=trial.weights_sha256, state=trial.state)
 
     def _metrics(self, trial: Trial) -> Iterator[Metric]:
-        score = f"val_{self._sweep.header.objective.metric}"
+        score = f"val_{self._sweep.metadata.objective.metric}"
         for repeat, curve in enumerate(trial.curves):
             prefix = f"repeat{repeat}/" if repeat else ""
             for step, epoch in enumerate(curve, 1):

@@ -15,7 +15,7 @@ from mlflow.types import ColSpec, Schema
 from spotsweep.store import on_disk
 
 PACKAGE = Path(__file__).parent.parent
-CARRIED = {"decode": PACKAGE / "data" / "decode.py", "classifier": PACKAGE / "evaluation" / "classifier.py"}
+CARRIED = {"decode": PACKAGE / "data" / "decode.py", "classifier": PACKAGE / "serving" / "classifier.py"}
 REQUIREMENTS = ("mlflow", "numpy", "onnxruntime", "pandas", "pillow", "pillow-heif")
 IDENTITY_TAG = "spotsweep.model"
 

@@ -12,15 +12,16 @@ from ruamel.yaml import YAML
 from spotsweep.data.dataset import Manifest
 from spotsweep.data.listing import Item
 from spotsweep.errors import SweepError
-from spotsweep.evaluation.classifier import Classifier
 from spotsweep.evaluation.comparison import Comparison, Model, compare, task_difference
-from spotsweep.evaluation.predict import load_classifier
-from spotsweep.evaluation.significance import CONFIDENCE, FEWEST_WINS, PairedTest
-from spotsweep.objective import Objective
-from spotsweep.sweep import Sweep
+from spotsweep.formatting import counted
+from spotsweep.scoring.objective import Objective
+from spotsweep.scoring.significance import CONFIDENCE, FEWEST_WINS, PairedTest
+from spotsweep.serving.classifier import Classifier
+from spotsweep.serving.predict import load_classifier
+from spotsweep.state import keys
+from spotsweep.state.sweep import Sweep
 from spotsweep.tracking.model import IDENTITY_TAG
 from spotsweep.tracking.server import connect
-from spotsweep.wording import counted
 
 ALIAS = "champion"
 
@@ -71,7 +72,7 @@ def _challenge(
             f"version {new.version} seems to be for another task, since {difference}. If so, give this sweep an "
             f"mlflow.model_name of its own and run it again. If it is meant to replace the champion, {by_hand}."
         )
-    comparison = compare(champion, challenger, items, Objective.of(config, sweep.header.data))
+    comparison = compare(champion, challenger, items, Objective.of(config, sweep.metadata.data))
     return bool(comparison.test and comparison.test.is_better), _explain(comparison)
 
 
@@ -79,7 +80,7 @@ def _champion(client: MlflowClient, version: ModelVersion) -> Model:
     with tempfile.TemporaryDirectory() as scratch:
         manifest, spec = (
             Path(client.download_artifacts(str(version.run_id), name, scratch)).read_bytes()
-            for name in ("manifest.json", "sweep.yaml")
+            for name in (keys.MANIFEST, "sweep.yaml")
         )
     source = YAML(typ="safe", pure=True).load(spec)["data"]["source"]
     return Model(_classifier(client, version), Manifest.model_validate_json(manifest), source)

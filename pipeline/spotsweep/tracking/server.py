@@ -8,10 +8,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from spotsweep.filesystem import holding, home
+from spotsweep.formatting import without_password
 from spotsweep.hashing import digest
-from spotsweep.home import home
-from spotsweep.locks import holding
-from spotsweep.passwords import without_password
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

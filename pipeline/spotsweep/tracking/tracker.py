@@ -4,11 +4,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from spotsweep.errors import SweepError, first_line
-from spotsweep.passwords import without_password
-from spotsweep.sweep import Sweep
+from spotsweep.formatting import without_password
+from spotsweep.state.result import MlflowLinks, SweepResult
+from spotsweep.state.sweep import Sweep
 from spotsweep.tracking.server import connect, tracking_uri
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class Tracker:
         self._mirror.sync(self._sweep.trials())
         return self._mirror
 
-    def finish(self, result: dict[str, Any], files: dict[str, bytes]) -> dict[str, Any]:
+    def finish(self, result: SweepResult, files: dict[str, bytes]) -> MlflowLinks:
         """Bring MLflow up to date, publish the outcome, and end the sweep's run. Returns the `mlflow` of the result."""
         self._ending.set()
         deadline = time.monotonic() + PATIENCE_SECONDS
@@ -63,7 +64,7 @@ class Tracker:
             try:
                 mirror = self._synced()
                 links = self._publish(mirror, self._sweep, result, files)
-                mirror.close(result["status"])
+                mirror.close(result.status)
                 self._mirror = None
                 return links
             except Exception as error:

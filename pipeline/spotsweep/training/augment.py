@@ -9,10 +9,10 @@ from torch import Tensor
 
 from spotsweep.spec.recipe import Augment
 
-Draws = dict[str, np.ndarray]
+AugmentParams = dict[str, np.ndarray]
 
 
-def draw(augment: Augment, count: int, size: tuple[int, int], seed: int) -> Draws:
+def draw_params(augment: Augment, count: int, size: tuple[int, int], seed: int) -> AugmentParams:
     """Values for `count` images. Each kind has its own stream, so that trials differ only where their settings do."""
 
     def stream(kind: str) -> np.random.Generator:
@@ -21,12 +21,12 @@ def draw(augment: Augment, count: int, size: tuple[int, int], seed: int) -> Draw
     def within(kind: str, largest: float) -> np.ndarray:
         return stream(kind).uniform(-largest, largest, count) if largest else np.zeros(count)
 
-    draws = {kind: stream(kind).random(count) < 0.5 for kind in ("flip", "vflip") if getattr(augment, kind)}
+    params = {kind: stream(kind).random(count) < 0.5 for kind in ("flip", "vflip") if getattr(augment, kind)}
     if augment.shift or augment.rotate_deg or augment.shear_deg or augment.zoom:
-        draws["warp"] = warps(
+        params["warp"] = warps(
             size,
-            flip=draws.pop("flip", np.zeros(count, bool)),
-            vflip=draws.pop("vflip", np.zeros(count, bool)),
+            flip=params.pop("flip", np.zeros(count, bool)),
+            vflip=params.pop("vflip", np.zeros(count, bool)),
             shift_x=np.rint(within("x", augment.shift * size[1])),
             shift_y=np.rint(within("y", augment.shift * size[0])),
             rotate_deg=within("rotate", augment.rotate_deg),
@@ -35,14 +35,14 @@ def draw(augment: Augment, count: int, size: tuple[int, int], seed: int) -> Draw
         )
     for kind in ("brightness", "contrast", "saturation"):
         if largest := getattr(augment, kind):
-            draws[kind] = 1 + within(kind, largest)
+            params[kind] = 1 + within(kind, largest)
     if augment.erase:
         random = stream("erase")
         area = random.uniform(0.02, 0.33, count) * (random.random(count) < augment.erase)
-        draws["erase"] = _boxes(size, area, np.exp(random.uniform(-1.2, 1.2, count)), random)
+        params["erase"] = _boxes(size, area, np.exp(random.uniform(-1.2, 1.2, count)), random)
     if augment.mixup or augment.cutmix:
-        draws |= _mixes(augment, count, size, stream("mix"))
-    return {kind: values.astype(np.float32) if values.dtype == float else values for kind, values in draws.items()}
+        params |= _mixes(augment, count, size, stream("mix"))
+    return {kind: values.astype(np.float32) if values.dtype == float else values for kind, values in params.items()}
 
 
 def warps(
@@ -72,46 +72,46 @@ def _boxes(size: tuple[int, int], area: np.ndarray, aspect: np.ndarray, random: 
     return np.concatenate([corner, corner + sides], 1)
 
 
-def _mixes(augment: Augment, count: int, size: tuple[int, int], random: np.random.Generator) -> Draws:
-    """Each image mixes with the one before it in its batch. `own` is the share that is still itself."""
+def _mixes(augment: Augment, count: int, size: tuple[int, int], random: np.random.Generator) -> AugmentParams:
+    """Each image mixes with the one before it in its batch. `lam` is the share that is still itself."""
     pastes = random.random(count) < (0.5 if augment.mixup and augment.cutmix else bool(augment.cutmix))
     alpha = np.where(pastes, augment.cutmix, augment.mixup)
     share = random.beta(alpha, alpha)
-    draws = {"own": share}
+    params = {"lam": share}
     if augment.mixup:
-        draws["mixup"] = np.where(pastes, 1.0, share)
+        params["mixup"] = np.where(pastes, 1.0, share)
     if augment.cutmix:
-        boxes = draws["cutmix"] = _boxes(size, (1 - share) * pastes, np.ones(count), random)
-        draws["own"] = np.where(pastes, 1 - (boxes[:, 2:] - boxes[:, :2]).prod(1) / np.prod(size), share)
-    return draws
+        boxes = params["cutmix"] = _boxes(size, (1 - share) * pastes, np.ones(count), random)
+        params["lam"] = np.where(pastes, 1 - (boxes[:, 2:] - boxes[:, :2]).prod(1) / np.prod(size), share)
+    return params
 
 
-def apply(images: Tensor, draws: dict[str, Tensor]) -> Tensor:
+def apply(images: Tensor, params: dict[str, Tensor]) -> Tensor:
     """Augment (image, channel, height, width) values from 0 to 1."""
 
     def each(kind: str) -> Tensor:
-        return draws[kind].view(-1, 1, 1, 1)
+        return params[kind].view(-1, 1, 1, 1)
 
     for kind, axis in (("flip", 3), ("vflip", 2)):
-        if kind in draws:
+        if kind in params:
             images = torch.where(each(kind), images.flip(axis), images)
-    if "warp" in draws:
-        grid = draws["warp"].flatten(1) @ _grid_basis(*images.shape[2:], images.device)
+    if "warp" in params:
+        grid = params["warp"].flatten(1) @ _grid_basis(*images.shape[2:], images.device)
         images = F.grid_sample(images, grid.view(len(images), *images.shape[2:], 2), align_corners=False)
-    if "brightness" in draws:
+    if "brightness" in params:
         images = (images * each("brightness")).clamp_(max=1)
-    if "contrast" in draws:
+    if "contrast" in params:
         images = _grey(images).mean((1, 2, 3), keepdim=True).lerp(images, each("contrast")).clamp_(0, 1)
-    if "saturation" in draws:
+    if "saturation" in params:
         images = _grey(images).lerp(images, each("saturation")).clamp_(0, 1)
-    if "erase" in draws:
-        images = images.masked_fill(_inside(draws["erase"], images), 0)
-    if "own" in draws:
+    if "erase" in params:
+        images = images.masked_fill(_inside(params["erase"], images), 0)
+    if "lam" in params:
         others = images.roll(1, 0)
-        if "mixup" in draws:
+        if "mixup" in params:
             images = others.lerp(images, each("mixup"))
-        if "cutmix" in draws:
-            images = torch.where(_inside(draws["cutmix"], images), others, images)
+        if "cutmix" in params:
+            images = torch.where(_inside(params["cutmix"], images), others, images)
     return images
 
 

@@ -6,32 +6,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spotsweep.spec.data_spec import DataSpec
 from spotsweep.spec.recipe import Recipe
-from spotsweep.spec.shape import Shape
 from spotsweep.training import augment
 from spotsweep.training.features import Features
 from spotsweep.training.images import Images
-from spotsweep.training.update import rate_type
+from spotsweep.training.weight_update import rate_type
 
 
 def plan_epoch(
-    recipe: Recipe, shape: Shape, labels: np.ndarray, rows: np.ndarray, seed: int
-) -> tuple[np.ndarray, augment.Draws]:
+    recipe: Recipe, shape: DataSpec, labels: np.ndarray, rows: np.ndarray, seed: int
+) -> tuple[np.ndarray, augment.AugmentParams]:
     """The order in which `rows` are visited, and each visit's label, weight and augmentation."""
     random = np.random.default_rng(seed)
     sizes = np.bincount(labels[rows], minlength=shape.classes)
-    evening = len(rows) / (np.count_nonzero(sizes) * sizes.clip(min=1))  # Its mean over the images is 1.
+    class_weights = len(rows) / (np.count_nonzero(sizes) * sizes.clip(min=1))  # Its mean over the images is 1.
     if recipe.balance == "oversample":
-        order = random.choice(rows, len(rows), p=evening[labels[rows]] / len(rows))
+        order = random.choice(rows, len(rows), p=class_weights[labels[rows]] / len(rows))
     else:
         order = random.permutation(rows)
-    draws = augment.draw(recipe.augment, len(order), shape.size, seed) | {"label": labels[order]}
+    params = augment.draw_params(recipe.augment, len(order), shape.size, seed) | {"label": labels[order]}
     if recipe.balance == "weights":
-        draws["weight"] = evening[labels[order]].astype(np.float32)
+        params["weight"] = class_weights[labels[order]].astype(np.float32)
     if recipe.regularize.label_noise:
         replaced = random.random(len(order)) < recipe.regularize.label_noise
-        draws["label"] = np.where(replaced, random.integers(shape.classes, size=len(order)), draws["label"])
-    return order, draws
+        params["label"] = np.where(replaced, random.integers(shape.classes, size=len(order)), params["label"])
+    return order, params
 
 
 class EpochPlan:
@@ -52,9 +52,11 @@ class EpochPlan:
         self._cursor = torch.arange(max(self.batch_sizes), device=self.device)
         self._streamed: Tensor | None = None
 
-    def load(self, rows: np.ndarray, draws: augment.Draws, lr_factors: np.ndarray, first_batch: int) -> Iterator[int]:
+    def load(
+        self, rows: np.ndarray, params: augment.AugmentParams, lr_factors: np.ndarray, first_batch: int
+    ) -> Iterator[int]:
         """Lay an epoch out. Each item of the iterator gets one batch ready for `next_batch`, and is its size."""
-        columns = {name: torch.from_numpy(values) for name, values in (draws | {"row": rows}).items()}
+        columns = {name: torch.from_numpy(values) for name, values in (params | {"row": rows}).items()}
         columns["lr_factor"] = torch.from_numpy(lr_factors).to(rate_type(self.device))
         for name, values in columns.items():
             if name not in self._columns:
@@ -67,10 +69,10 @@ class EpochPlan:
     def next_batch(self, size: int) -> tuple[Tensor, dict[str, Tensor]]:
         """The inputs at the cursor, with each one's label and augmentation parameters. The cursor moves past them."""
         positions = self._cursor[:size]
-        draws = {name: values.index_select(0, positions) for name, values in self._columns.items()}
-        rows = draws.pop("row")
+        params = {name: values.index_select(0, positions) for name, values in self._columns.items()}
+        rows = params.pop("row")
         self._cursor += size
-        return self._inputs.gather(rows) if self._streamed is None else self._streamed[:size], draws
+        return self._inputs.gather(rows) if self._streamed is None else self._streamed[:size], params
 
     def _stage(self, rows: np.ndarray, lr_factors: np.ndarray, batch_slices: list[slice]) -> Iterator[int]:
         inputs = self._inputs

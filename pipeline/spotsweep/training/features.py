@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from spotsweep.errors import blaming_the_machine
+from spotsweep.filesystem import holding
 from spotsweep.hashing import digest
-from spotsweep.locks import holding
 from spotsweep.spec.recipe import Augment
 from spotsweep.store import FolderStore
-from spotsweep.training.augment import Draws
+from spotsweep.training.augment import AugmentParams
 from spotsweep.training.images import Images
 from spotsweep.training.network import Network
 from spotsweep.watchdog import heartbeat
@@ -56,9 +56,9 @@ class Features:
         self.table = torch.cat(parts).to(self.device)  # Every image in the first view, then in the second, and so on.
         self._count = len(images)
 
-    def rows_of(self, images: np.ndarray, draws: Draws) -> np.ndarray:
+    def rows_of(self, images: np.ndarray, params: AugmentParams) -> np.ndarray:
         """The table's rows for these images, each flipped as was drawn for it."""
-        return (draws.get("flip", 0) + 2 * draws.get("vflip", 0)) * self._count + images
+        return (params.get("flip", 0) + 2 * params.get("vflip", 0)) * self._count + images
 
     def gather(self, rows: Tensor) -> Tensor:
         return self.table.index_select(0, rows)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spotsweep.spec.shape import chunk_size
+from spotsweep.spec.data_spec import chunk_size
 
 RESIDENT_SHARE = 0.3  # Of the GPU's free memory.
 PREFETCHED = 4
@@ -38,24 +38,24 @@ class Images:
     def chunks(self, count: int) -> list[slice]:
         """The first `count` images, in slices for a pass that needs no gradients. A GPU needs more to keep it busy."""
         height, width = self._pixels.shape[1:3]
-        return cut(count, chunk_size((height, width), scale=4 if self.device.type == "cuda" else 1))
+        return slice_batches(count, chunk_size((height, width), scale=4 if self.device.type == "cuda" else 1))
 
     def take(self, rows: np.ndarray) -> Tensor:
         """As a network takes them."""
         (pixels,) = self.batches(rows, [slice(None)])
         return to_float(pixels)
 
-    def batches(self, rows: np.ndarray, cuts: Sequence[slice]) -> Iterator[Tensor]:
-        """For each cut of `rows`, its images as (image, height, width, channel)."""
+    def batches(self, rows: np.ndarray, batch_slices: Sequence[slice]) -> Iterator[Tensor]:
+        """For each slice_batches of `rows`, its images as (image, height, width, channel)."""
         indices = torch.from_numpy(rows).to(self._pixels.device)
         if self.is_resident:
-            yield from (self.gather(indices[cut]) for cut in cuts)
+            yield from (self.gather(indices[slice_batches]) for slice_batches in batch_slices)
             return
         with ThreadPoolExecutor(PREFETCHED) as threads:
             ahead: deque[Future[Tensor]] = deque()
-            for index in range(len(cuts)):
-                for cut in cuts[index + len(ahead) : index + PREFETCHED]:
-                    ahead.append(threads.submit(self._read, indices[cut]))
+            for index in range(len(batch_slices)):
+                for slice_batches in batch_slices[index + len(ahead) : index + PREFETCHED]:
+                    ahead.append(threads.submit(self._read, indices[slice_batches]))
                 yield ahead.popleft().result().to(self.device, non_blocking=self.device.type == "cuda")
 
     def _read(self, indices: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ class Images:
         return pixels.pin_memory() if self.device.type == "cuda" else pixels
 
 
-def cut(count: int, size: int) -> list[slice]:
+def slice_batches(count: int, size: int) -> list[slice]:
     """Slices of `size`. A last one of one image, on which batch norm would fail, joins the one before."""
     starts = list(range(0, count - 1 if size > 1 and count > 1 else count, size))
     return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], count], strict=True)]

@@ -14,9 +14,11 @@ from queue import SimpleQueue
 
 from spotsweep.errors import DeviceFault
 from spotsweep.training.streams import Event, Stream
+from spotsweep.watchdog import unwatched
 
 STEPS_PER_TURN = 32
-SECONDS_PER_TURN = 0.02
+SECONDS_PER_TURN = 0.02  # On the host.
+QUEUED_SECONDS = 0.1  # On the device. A checkpoint must wait for all that is queued, so slow steps get short turns.
 
 
 class FairLock:
@@ -42,13 +44,15 @@ class Lane:
         self.stream = stream
         self._turns = turns
         self._last_turns_work = stream.record()
+        self._steps_per_turn = 1
         self._steps_left = 0
         self._turn_ends_at = 0.0
 
     def begin_turn(self) -> None:
-        self._turns.acquire()
+        with unwatched():
+            self._turns.acquire()
         self.stream.begin_turn()
-        self._steps_left = STEPS_PER_TURN
+        self._steps_left = self._steps_per_turn
         self._turn_ends_at = time.monotonic() + SECONDS_PER_TURN
 
     def end_turn(self) -> None:
@@ -59,12 +63,18 @@ class Lane:
         self._steps_left -= 1
         if self._steps_left <= 0 or time.monotonic() > self._turn_ends_at:
             earlier, self._last_turns_work = self._last_turns_work, self.stream.record()
-            self.wait_for(earlier)
+            if self.wait_for(earlier) > QUEUED_SECONDS:
+                self._steps_per_turn = max(1, self._steps_per_turn // 2)
+            else:
+                self._steps_per_turn = min(STEPS_PER_TURN, 2 * self._steps_per_turn)
 
-    def wait_for(self, event: Event) -> None:
+    def wait_for(self, event: Event) -> float:
+        """Let the other lanes run until the device reaches the event. Returns the seconds that the device took."""
         self.end_turn()
+        began = time.monotonic()
         try:
             event.synchronize()
+            return time.monotonic() - began
         finally:
             self.begin_turn()
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from spotsweep.spec.recipe import SHAPES, Model
-from spotsweep.spec.shape import Shape
+from spotsweep.spec.data_spec import DataSpec
+from spotsweep.spec.recipe import Model
 
 Activation = Callable[[], nn.Module]
 Layers = dict[str, nn.Module]
@@ -23,14 +23,14 @@ ACTIVATIONS: dict[str, Activation] = {
 DENSE_UNITS = 128
 
 
-def built_in(model: Model, shape: Shape) -> nn.Module:
-    depth, width = SHAPES[model.name]
-    layers = {"mlp": _mlp, "cnn": _cnn, "resnet9": _resnet9}[model.name]
-    activation = ACTIVATIONS[model.activation or "relu"]
-    return nn.Sequential(OrderedDict(layers(shape, model.depth or depth, model.width or width, activation)))
+def built_in(model: Model, shape: DataSpec) -> nn.Module:
+    """Build the model of a resolved recipe."""
+    assert model.depth and model.width and model.activation
+    build_layers = {"mlp": _mlp, "cnn": _cnn, "resnet9": _resnet9}[model.name]
+    return nn.Sequential(OrderedDict(build_layers(shape, model.depth, model.width, ACTIVATIONS[model.activation])))
 
 
-def _mlp(shape: Shape, depth: int, width: int, activation: Activation) -> Layers:
+def _mlp(shape: DataSpec, depth: int, width: int, activation: Activation) -> Layers:
     layers: Layers = {"flatten": nn.Flatten()}
     inputs = shape.channels * shape.size[0] * shape.size[1]
     for index in range(depth):
@@ -40,7 +40,7 @@ def _mlp(shape: Shape, depth: int, width: int, activation: Activation) -> Layers
     return layers | {"head": nn.Linear(inputs, shape.classes)}
 
 
-def _cnn(shape: Shape, depth: int, width: int, activation: Activation) -> Layers:
+def _cnn(shape: DataSpec, depth: int, width: int, activation: Activation) -> Layers:
     layers: Layers = {}
     inputs, size = shape.channels, shape.size
     for index in range(depth):
@@ -63,7 +63,7 @@ def _cnn(shape: Shape, depth: int, width: int, activation: Activation) -> Layers
     }
 
 
-def _resnet9(shape: Shape, depth: int, width: int, activation: Activation) -> Layers:
+def _resnet9(shape: DataSpec, depth: int, width: int, activation: Activation) -> Layers:
     layers: Layers = {"stem": nn.Sequential(*_convolution(shape.channels, width, activation))}
     size = shape.size
     for index, blocks in enumerate([depth, 0, depth]):

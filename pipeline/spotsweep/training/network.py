@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from spotsweep.errors import BadInput
-from spotsweep.spec.recipe import Recipe
-from spotsweep.spec.shape import Shape
-from spotsweep.training.body import TIMM_CHANNELS, build_body
+from spotsweep.spec.data_spec import DataSpec
+from spotsweep.spec.resolve import ResolvedRecipe
 from spotsweep.training.kernels import keep_stem_in_float32
+from spotsweep.training.model_loading import TIMM_CHANNELS, load_model
 
 WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.MultiheadAttention, nn.RNNBase)
 
@@ -22,24 +22,24 @@ class Network(nn.Module):
     scale: Tensor
     offset: Tensor
 
-    def __init__(self, recipe: Recipe, shape: Shape, files: Path, seed: int = 0) -> None:
+    def __init__(self, recipe: ResolvedRecipe, shape: DataSpec, files: Path, seed: int = 0) -> None:
         super().__init__()
         self.recipe, self.shape, self.frozen = recipe, shape, recipe.model.freeze == "backbone"
-        built = build_body(recipe.model, shape, files, seed)
-        self.body = built.module
+        built = load_model(recipe.model, shape, files, seed)
+        self.model = built.module
         self.layout = built.layout
         self.suits_cpu_bfloat16 = built.suits_cpu_bfloat16
         mean, std = shape.mean, shape.std
         if recipe.model.timm_name:  # These take three channels, to which grey images are broadcast.
-            own: Any = self.body.pretrained_cfg
+            own: Any = self.model.pretrained_cfg
             copies = TIMM_CHANNELS // shape.channels
             mean, std = (own["mean"], own["std"]) if recipe.model.is_pretrained else ([*mean] * copies, [*std] * copies)
         self.register_buffer("scale", 1 / torch.tensor(std).view(1, -1, 1, 1), persistent=False)
         self.register_buffer("offset", -torch.tensor(mean).view(1, -1, 1, 1) * self.scale, persistent=False)
         if recipe.model.is_pretrained:
-            keep_stem_in_float32(self.body)
+            keep_stem_in_float32(self.model)
         if self.frozen:
-            self.body.requires_grad_(False)
+            self.model.requires_grad_(False)
             self.classifier().requires_grad_(True)
         if recipe.regularize.dropout or recipe.regularize.hidden_noise:
             for layer in self._dense_layers():
@@ -48,16 +48,16 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         regularize = self.recipe.regularize
-        return self.body(self._disturb(self._normalised(images), regularize.input_dropout, regularize.input_noise))
+        return self.model(self._disturb(self._normalised(images), regularize.input_dropout, regularize.input_noise))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        self.body.train(mode and not self.frozen)  # A frozen backbone's batch norm keeps its statistics.
+        self.model.train(mode and not self.frozen)  # A frozen backbone's batch norm keeps its statistics.
         return self
 
     def classifier(self) -> nn.Module:
         """The last layer of a timm model."""
-        body: Any = self.body
+        body: Any = self.model
         found = body.get_classifier()
         return nn.ModuleList(found) if isinstance(found, tuple) else found
 
@@ -65,17 +65,17 @@ class Network(nn.Module):
         """The trained matrices and kernels, without biases, norm layers and embeddings of position."""
         return {
             name: parameter
-            for name, parameter in self.body.named_parameters()
+            for name, parameter in self.model.named_parameters()
             if parameter.requires_grad and parameter.ndim > 1 and not self._is_exempt(name)
         }
 
     def trained(self) -> nn.Module:
         """The part that training changes."""
-        return self.classifier() if self.frozen else self.body
+        return self.classifier() if self.frozen else self.model
 
     def _is_exempt(self, name: str) -> bool:
         owner, _, leaf = name.rpartition(".")
-        is_norm = "Norm" in type(self.body.get_submodule(owner)).__name__
+        is_norm = "Norm" in type(self.model.get_submodule(owner)).__name__
         return is_norm or any(word in leaf for word in ("bias", "pos_embed", "token"))
 
     def _normalised(self, images: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ class Network(nn.Module):
     def _dense_layers(self) -> list[nn.Module]:
         if self.recipe.model.timm_name:
             return [layer for layer in self.classifier().modules() if isinstance(layer, WEIGHTED)]
-        weighted = [layer for layer in self.body.modules() if isinstance(layer, WEIGHTED)]
+        weighted = [layer for layer in self.model.modules() if isinstance(layer, WEIGHTED)]
         if dense := [layer for layer in weighted[1:] if isinstance(layer, nn.Linear)]:
             return list(dense)
         key = "dropout" if self.recipe.regularize.dropout else "hidden_noise"

@@ -1,6 +1,7 @@
 """Building a recipe's optimizer, and its learning rate over time."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,66 +10,82 @@ from torch import nn, optim
 
 from spotsweep.errors import BadInput
 from spotsweep.spec import recipe
-from spotsweep.training.extra_optimizers import FullMatrix, Muon
+from spotsweep.training.custom_optimizers import FullMatrix, Muon
+from spotsweep.training.model_loading import user_function
 from spotsweep.training.network import Network
-from spotsweep.training.outside import user_function
 
-NEW_CLASSIFIER_BOOST = 10  # It starts from nothing, while a pretrained backbone needs only nudging.
-MUON_OTHERS_SHARE = 0.2  # The rate of the AdamW that trains what is not a matrix.
+CLASSIFIER_LR_FACTOR = 10  # A new classifier starts from nothing, while a pretrained backbone needs only nudging.
+MUON_ADAMW_LR_FACTOR = 0.2  # For the AdamW that trains the parameters which are not matrices.
+
+ParamGroups = list[dict[str, Any]]
 
 
 def build_optimizers(network: Network, files: Path, fused: bool, boost: bool = True) -> list[optim.Optimizer]:
     """With `boost`, a pretrained model's new classifier gets a higher learning rate than its backbone."""
-    settings, lr = network.recipe.optimizer, network.recipe.lr
-    name, parameters = settings.name, [p for p in network.parameters() if p.requires_grad]
+    settings = network.recipe.optimizer
+    parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
     boosted = set(network.classifier().parameters()) if boost and network.recipe.model.is_pretrained else set()
+    if settings.name not in recipe.OPTIMIZERS:
+        build = user_function(settings.name, files)
+        groups = _param_groups(parameters, boosted, settings.lr)
+        return [build(group["params"], group["lr"], **settings.args) for group in groups]
 
-    def by_rate(members: list[nn.Parameter], lr: float) -> list[tuple[list[nn.Parameter], float]]:
-        parts = [
-            ([p for p in members if p not in boosted], lr),
-            ([p for p in members if p in boosted], lr * NEW_CLASSIFIER_BOOST),
-        ]
-        return [(part, rate) for part, rate in parts if part]
-
-    if name not in recipe.LEARNING_RATES:
-        return [user_function(name, files)(part, rate, **settings.args) for part, rate in by_rate(parameters, lr)]
-    decay = settings.weight_decay if settings.weight_decay is not None else 0.01 * (name == "adamw")
     weights = set(network.weights().values())
+    decayed = _param_groups([p for p in parameters if p in weights], boosted, settings.lr, settings.weight_decay)
+    others = [p for p in parameters if p not in weights]
+    if settings.name == "muon":
+        muon = Muon(decayed, settings.lr, settings.momentum, settings.weight_decay)
+        other_groups = _param_groups(others, boosted, settings.lr * MUON_ADAMW_LR_FACTOR)
+        return [muon, optim.AdamW(other_groups, fused=fused)] if others else [muon]
+    groups = decayed + _param_groups(others, boosted, settings.lr)
+    if settings.full_matrix:
+        _check_size_for_full_matrix(parameters)
+        return [FullMatrix(groups, settings.lr, decay=settings.beta2)]
+    return [BUILDERS[settings.name](groups, settings, fused)]
 
-    def groups(are_weights: bool, lr: float) -> list[dict[str, Any]]:
-        members = [p for p in parameters if (p in weights) == are_weights]
-        return [
-            {"params": part, "lr": rate, "weight_decay": decay * are_weights} for part, rate in by_rate(members, lr)
-        ]
 
-    if name == "muon":
-        others = groups(False, lr * MUON_OTHERS_SHARE)
-        muon = Muon(groups(True, lr), lr, settings.momentum or 0.95, decay)
-        return [muon, optim.AdamW(others, fused=fused)] if others else [muon]
-    if settings.full_matrix and (count := sum(p.numel() for p in parameters)) > FullMatrix.MAX_PARAMETERS:
+def _param_groups(
+    parameters: list[nn.Parameter], boosted: set[nn.Parameter], lr: float, weight_decay: float | None = 0.0
+) -> ParamGroups:
+    by_lr = [
+        ([p for p in parameters if p not in boosted], lr),
+        ([p for p in parameters if p in boosted], lr * CLASSIFIER_LR_FACTOR),
+    ]
+    return [{"params": members, "lr": lr, "weight_decay": weight_decay} for members, lr in by_lr if members]
+
+
+def _check_size_for_full_matrix(parameters: list[nn.Parameter]) -> None:
+    if (count := sum(parameter.numel() for parameter in parameters)) > FullMatrix.MAX_PARAMETERS:
         raise BadInput(
             f"optimizer.full_matrix: the model trains {count:,} parameters, and the limit is "
             f"{FullMatrix.MAX_PARAMETERS:,}. Use a smaller model, or remove it."
         )
-    return [_optimizer(settings, groups(True, lr) + groups(False, lr), lr, fused)]
 
 
-def _optimizer(settings: recipe.Optimizer, groups: list[dict[str, Any]], lr: float, fused: bool) -> optim.Optimizer:
-    name, momentum = settings.name, settings.momentum or 0.9
-    beta2 = settings.beta2 if settings.beta2 is not None else 0.99 if name == "rmsprop" else 0.999
-    if settings.full_matrix:
-        return FullMatrix(groups, lr, beta2 if name == "rmsprop" else None)
-    if name in ("adam", "adamw"):
-        return optim.Adam(groups, betas=(momentum, beta2), decoupled_weight_decay=name == "adamw", fused=fused)
-    if name == "adagrad":
-        return optim.Adagrad(groups, foreach=True)
-    if name == "rmsprop":
-        return optim.RMSprop(groups, alpha=beta2, foreach=True)
-    sgd = optim.SGD(groups, momentum=0 if name == "sgd" else momentum, nesterov=name == "nesterov", fused=fused)
-    # Left to the fused kernel, the velocity stays uninitialised when a float16 overflow skips the first step.
-    for parameter in (p for group in groups for p in group["params"] if name != "sgd"):
-        sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+def _sgd(groups: ParamGroups, settings: recipe.Optimizer, fused: bool) -> optim.Optimizer:
+    sgd = optim.SGD(groups, momentum=settings.momentum or 0, nesterov=settings.name == "nesterov", fused=fused)
+    if settings.momentum:
+        # Left to the fused kernel, the velocity stays uninitialised when a float16 overflow skips the first step.
+        for group in groups:
+            for parameter in group["params"]:
+                sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return sgd
+
+
+def _adam(groups: ParamGroups, settings: recipe.Optimizer, fused: bool) -> optim.Optimizer:
+    betas: Any = (settings.momentum, settings.beta2)
+    return optim.Adam(groups, betas=betas, decoupled_weight_decay=settings.name == "adamw", fused=fused)
+
+
+BUILDERS: dict[str, Callable[[ParamGroups, Any, bool], optim.Optimizer]] = {
+    "sgd": _sgd,
+    "momentum": _sgd,
+    "nesterov": _sgd,
+    "adagrad": lambda groups, settings, fused: optim.Adagrad(groups, foreach=True),
+    "rmsprop": lambda groups, settings, fused: optim.RMSprop(groups, alpha=settings.beta2, foreach=True),
+    "adam": _adam,
+    "adamw": _adam,
+}
 
 
 def warmup_steps(settings: recipe.Optimizer, steps: int) -> int:

@@ -12,17 +12,17 @@ from spotsweep.spec.recipe import Regularize
 from spotsweep.spec.space import is_under
 
 
-def summed_loss(logits: Tensor, draws: dict[str, Tensor], smoothing: float) -> Tensor:
+def summed_loss(logits: Tensor, params: dict[str, Tensor], smoothing: float) -> Tensor:
     """Cross entropy against each image's `label`, by its `weight`, shared with its partner's when images are mixed."""
-    logits, labels, weights = logits.float(), draws["label"], draws.get("weight")
-    if weights is None and "own" not in draws:
+    logits, labels, weights = logits.float(), params["label"], params.get("weight")
+    if weights is None and "lam" not in params:
         return F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
 
     def losses(shift: int) -> Tensor:
         each = F.cross_entropy(logits, labels.roll(shift), reduction="none", label_smoothing=smoothing)
         return each if weights is None else each * weights.roll(shift)
 
-    return (losses(1).lerp(losses(0), draws["own"]) if "own" in draws else losses(0)).sum()
+    return (losses(1).lerp(losses(0), params["lam"]) if "lam" in params else losses(0)).sum()
 
 
 class WeightRegularizer:

@@ -71,7 +71,9 @@ class CudaStream:
         self._graph = None
 
     def capture(self, step: Step) -> None:
-        """Not with `torch.cuda.graph`, which waits for every lane and empties the allocator's cache."""
+        """Not with `torch.cuda.graph`, which always waits for every lane and empties the allocator's cache."""
+        if torch.cuda.mem_get_info()[0] < torch.cuda.memory_reserved() - torch.cuda.memory_allocated():
+            torch.cuda.empty_cache()  # During a capture the allocator cannot give cached blocks back to make room.
         graph = torch.cuda.CUDAGraph()
         pool = self._first_graph.pool() if self._first_graph else None
         gc.disable()  # Freeing what an earlier trial left could spoil the capture.

@@ -1,0 +1,167 @@
+"""The two AWS accounts: the user's real one, and the rehearsal's on moto. All that differs between them is here.
+
+boto3 is slow to import, so each method imports what it needs.
+"""
+
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from spotsweep.data.cache import cache_folder
+from spotsweep.filesystem import holding, home
+from spotsweep.hashing import digest
+from spotsweep.store import FolderStore, Store
+from spotsweep_flows.servers.shared import service, up_since
+from spotsweep_flows.ui.console import warn
+
+if TYPE_CHECKING:
+    from spotsweep_aws.account import Aws
+    from spotsweep_aws.stack import Stack
+
+
+class Account(ABC):
+    """Where s3:// addresses lie, and where instances are launched."""
+
+    name: ClassVar[str]
+    poll_seconds: ClassVar[float]  # Between two looks at a running sweep's trials.
+    notice: ClassVar[str] = ""  # What a run tells the user about this account.
+
+    @abstractmethod
+    def connect(self, region: str | None = None, stack: str | None = None) -> AbstractContextManager["Aws"]:
+        """The account's clients. `stack` names the stack that the caller expects to find."""
+
+    @abstractmethod
+    def check_can_publish_image(self) -> str | None:
+        """Raise if the worker's image could not be built here. Otherwise say what building it involves."""
+
+    @abstractmethod
+    def publish_image(self, aws: "Aws", architecture: str, name: str, login: dict[str, str]) -> None:
+        """Put the worker's image in the stack's repository."""
+
+    @abstractmethod
+    def encrypt_mlflow_uploads(self, stack: "Stack") -> None:
+        """Make an MLflow that keeps its artifacts in S3 encrypt ours with the stack's key."""
+
+    @abstractmethod
+    def running_since(self) -> float:
+        """The time before which no instance that is still running can have been launched."""
+
+    @contextmanager
+    def connect_to_stack(self, region: str | None, name: str) -> Iterator[tuple["Aws", "Stack"]]:
+        from spotsweep_aws.stack import find_stack
+
+        with self.connect(region, name) as aws:
+            yield aws, find_stack(aws, name)
+
+    @contextmanager
+    def open_folder(self, address: str, region: str | None, *, writing: bool) -> Iterator[Store]:
+        """A folder in a stack's bucket."""
+        from spotsweep_aws.s3 import S3Store
+
+        with self.connect(region) as aws:
+            yield S3Store(address, aws)
+
+    def fetch(self, url: str, stack: str) -> Path:
+        """A local copy of what an s3:// address names."""
+        from spotsweep_aws.s3 import S3Store
+
+        with self.connect(stack=stack) as aws:
+            return S3Store(url, aws).fetch(cache_folder(home("cache", "s3") / digest(url, self.name)))
+
+
+class AwsAccount(Account):
+    name = "aws"
+    poll_seconds = 3
+
+    def connect(self, region: str | None = None, stack: str | None = None) -> AbstractContextManager["Aws"]:
+        from spotsweep_aws.account import Aws
+
+        return nullcontext(Aws.connect(region))
+
+    def check_can_publish_image(self) -> str:
+        from spotsweep_worker import image
+
+        image.engine()
+        return "The worker's image will be built and pushed first."
+
+    def publish_image(self, aws: "Aws", architecture: str, name: str, login: dict[str, str]) -> None:
+        from spotsweep_worker import image
+
+        warn("Building and pushing the worker's image. The first time, that is several gigabytes.")
+        image.publish(architecture, name, login)
+
+    def encrypt_mlflow_uploads(self, stack: "Stack") -> None:
+        encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": stack.outputs["Key"]}
+        os.environ.setdefault("MLFLOW_S3_UPLOAD_EXTRA_ARGS", json.dumps(encryption))
+
+    def running_since(self) -> float:
+        return 0
+
+
+@dataclass(frozen=True)
+class RehearsalAccount(Account):
+    """A moto server on loopback, whose instances are local processes and whose buckets are kept on disk."""
+
+    name = "moto"
+    poll_seconds = 1
+    notice = "This is a rehearsal on this computer: its instances and dollars are pretend ones."
+
+    interruptions: int = 0  # How many of its spot instances are reclaimed.
+
+    @property
+    def folder(self) -> Path:
+        return Path(os.environ.get("SPOTSWEEP_MOTO_HOME") or home("moto")).resolve()
+
+    @contextmanager
+    def connect(self, region: str | None = None, stack: str | None = None) -> Iterator["Aws"]:
+        """moto forgets its stacks when it stops, so `stack` is deployed again if need be."""
+        from spotsweep_aws.rehearsal.connect import connect
+
+        with service("moto", self.folder) as url:
+            aws = connect(url, self.interruptions)
+            if stack:
+                self._ensure_stack(aws, stack)
+            yield aws
+
+    def _ensure_stack(self, aws: "Aws", name: str) -> None:
+        from spotsweep_aws.errors import BadSetup
+        from spotsweep_aws.stack import deploy, find_stack
+
+        with holding(self.folder / "deploy.lock"):
+            try:
+                find_stack(aws, name)
+            except BadSetup:
+                deploy(aws, name, {}, {})
+
+    @contextmanager
+    def open_folder(self, address: str, region: str | None, *, writing: bool) -> Iterator[Store]:
+        """Reading needs no server, since the buckets are on this disk."""
+        path = address.removeprefix("s3://")
+        if not writing:
+            yield FolderStore(self.folder / "buckets" / path)
+            return
+        from spotsweep_aws.rehearsal.strict import BUCKET_PREFIX
+        from spotsweep_aws.s3 import S3Store
+
+        with self.connect(stack=path.partition("/")[0].removeprefix(BUCKET_PREFIX)) as aws:
+            yield S3Store(address, aws)
+
+    def check_can_publish_image(self) -> None:
+        """A rehearsal needs no container engine."""
+
+    def publish_image(self, aws: "Aws", architecture: str, name: str, login: dict[str, str]) -> None:
+        from spotsweep_aws.rehearsal.connect import put_manifest
+
+        put_manifest(aws, name, login)
+
+    def encrypt_mlflow_uploads(self, stack: "Stack") -> None:
+        """The user's MLflow is real, and could not use the rehearsal's key."""
+
+    def running_since(self) -> float:
+        """Its instances end with the server that launched them."""
+        return up_since(self.folder)

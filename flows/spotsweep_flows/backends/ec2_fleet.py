@@ -1,0 +1,179 @@
+"""A sweep's EC2 instances during one run: what they need first, and a supervisor for each."""
+
+import math
+import threading
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from spotsweep.hashing import digest
+from spotsweep.spec.config import Cloud
+from spotsweep.state import keys
+from spotsweep.state.claims import Claims
+from spotsweep.state.sweep import Sweep
+from spotsweep_aws import registry
+from spotsweep_aws.account import Aws, Timing
+from spotsweep_aws.ec2.budget import Budget
+from spotsweep_aws.ec2.context import LaunchContext
+from spotsweep_aws.ec2.launch_request import LaunchPlan
+from spotsweep_aws.ec2.ledger import Ledger
+from spotsweep_aws.ec2.offers import instance_types, machine_image
+from spotsweep_aws.ec2.reaper import reap
+from spotsweep_aws.ec2.supervisor import InstanceSupervisor
+from spotsweep_aws.errors import is_logged_out
+from spotsweep_aws.s3 import S3Store, prepared_data
+from spotsweep_aws.secrets import delete_secret, put_secret
+from spotsweep_aws.stack import Stack
+from spotsweep_flows.access.accounts import Account
+from spotsweep_flows.backends.base import Tasks
+from spotsweep_flows.ui.console import say, warn
+from spotsweep_worker import image
+from spotsweep_worker.boot import user_data
+
+if TYPE_CHECKING:
+    from spotsweep_flows.inputs import Inputs
+
+SPARE_GIB = 30  # On the volume, beside the data: for checkpoints and pretrained weights.
+STOP_SECONDS = 2.5
+
+
+class SweepWork:
+    """A sweep, as the instance supervisors see it."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep = sweep
+        self._claims = Claims(sweep.store)
+
+    def is_waiting(self) -> bool:
+        return bool(self._claims.free(self._sweep.pending()))
+
+    def progress(self) -> str:
+        store = self._sweep.store
+        trials = sorted((trial.number, trial.state, trial.epochs) for trial in self._sweep.trials().values())
+        trained = [(number, state, epochs) for number, state, epochs in trials if epochs or state != "running"]
+        return digest(trained, list(store.list(keys.CHECKPOINTS)), list(store.list(keys.FINALS)))
+
+    def is_cancelled(self) -> bool:
+        return self._sweep.is_cancelled()
+
+    def machine_ended(self, machine: str) -> None:
+        self._claims.declare_ended(machine, "ended")
+
+
+def launch_context(sweep: Sweep, aws: Aws, stack: Stack) -> LaunchContext:
+    return LaunchContext(aws, stack, sweep.store.url, Ledger(sweep.store), SweepWork(sweep), say)
+
+
+def worker_image(account: Account, aws: Aws, stack: Stack, cloud: Cloud, architecture: str) -> str:
+    """The address of the worker's image, which is built and pushed if the repository lacks it."""
+    if cloud.image:
+        return registry.given_image(aws, stack, cloud.image)
+    publish = partial(account.publish_image, aws, architecture)
+    return registry.ensure_image(aws, stack, image.content_tag(architecture), publish)
+
+
+class Ec2Fleet:
+    """Keeps up to `cloud.instances` instances at work, each in a numbered slot."""
+
+    def __init__(self, account: Account, aws: Aws, stack: Stack, inputs: "Inputs", sweep: Sweep) -> None:
+        self._account = account
+        self._aws = aws
+        self._stack = stack
+        self._inputs = inputs
+        self._sweep = sweep
+        self._cloud = inputs.config.cloud
+        self._context = launch_context(sweep, aws, stack)
+        self._stopping = threading.Event()
+        self._supervisors: dict[int, InstanceSupervisor] = {}
+        self._is_out_of_budget = False
+
+    def preparations(self) -> Tasks:
+        tasks: Tasks = {"reap": self._reap}
+        if self._sweep.pending():
+            tasks |= {"push the image": self._push_image, "upload the data": self._upload_data}
+        return tasks
+
+    def _reap(self) -> None:
+        for removed in reap(self._aws, self._stack):
+            say(f"Removed {removed}, which was past its deadline.")
+
+    def _push_image(self) -> None:
+        _ = self._plan
+
+    @cached_property
+    def _plan(self) -> LaunchPlan:
+        cloud = self._cloud
+        types = instance_types(self._aws, cloud.instance_types)
+        image_name = worker_image(self._account, self._aws, self._stack, cloud, types[0].architecture)
+        data_bytes = sum(file.stat().st_size for file in self._inputs.data.dataset.folder.iterdir())
+        return LaunchPlan(
+            budget=Budget(cloud.max_cost_usd, cloud.max_hours, self._useful_instances()),
+            types=types,
+            ami=machine_image(self._aws, types[0].architecture),
+            image=image_name,
+            volume_gib=SPARE_GIB + math.ceil(1.1 * data_bytes / 2**30),
+            tags=cloud.tags,
+            user_data=partial(user_data, self._sweep.store.url, image_name, self._aws.region),
+        )
+
+    def _useful_instances(self) -> int:
+        return min(self._cloud.instances, len(self._sweep.pending()))
+
+    def _upload_data(self) -> None:
+        dataset = self._inputs.data.dataset
+        S3Store(prepared_data(self._stack.outputs["Bucket"], dataset.summary.hash), self._aws).upload(dataset.folder)
+        if url := self._inputs.storage_url:
+            put_secret(self._aws, self._stack, self._sweep.metadata.id, url)
+
+    def supervisors(self) -> Tasks:
+        """One for each instance that there is work for, and for any that an earlier run has left."""
+        self._is_out_of_budget |= any(each.out_of_budget for each in self._supervisors.values())
+        wanted = 0 if self._is_out_of_budget or self._sweep.is_cancelled() else self._useful_instances()
+        left_over = self._context.ledger.slots_in_use(volumes=not self._supervisors)  # A stuck volume gets one try.
+        self._supervisors = {
+            slot: InstanceSupervisor(self._context, slot, self._plan if slot < wanted else None)
+            for slot in {*range(wanted), *left_over}
+        }
+        if not self._supervisors and self._inputs.written_storage:
+            delete_secret(self._aws, self._stack, self._sweep.metadata.id)
+        return {f"instance {slot}": partial(self._supervise, each) for slot, each in self._supervisors.items()}
+
+    def _supervise(self, supervisor: InstanceSupervisor) -> None:
+        timing = self._aws.timing
+        try:
+            while not supervisor.step():
+                if timing.wait(self._stopping, timing.poll):
+                    _stop(supervisor, timing)
+                    return
+        except Exception as error:
+            if is_logged_out(error):
+                warn("The instances carry on until their work or their share of the budget runs out.")
+            raise
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def is_out_of_budget(self) -> bool:
+        return self._is_out_of_budget
+
+
+def _stop(supervisor: InstanceSupervisor, timing: Timing) -> None:
+    """Terminate its instance, and give the worker a moment to save a checkpoint."""
+    deadline = timing.now() + STOP_SECONDS
+    is_stopped = False
+    while timing.now() < deadline:
+        with suppress(Exception):
+            launch = supervisor.stop()
+            is_stopped = not launch or bool(launch.stopped)
+            if not launch or (is_stopped and (launch.exit or not launch.booted)):
+                return
+        timing.sleep(0.2)
+    if not is_stopped:
+        warn("An instance may still be running. `spotsweep cancel` ends it; so does its deadline.")
+
+
+def release_all(context: LaunchContext) -> None:
+    """Wait until a cancelled sweep's instances and volumes are gone, unless a new run resumes it meanwhile."""
+    supervisors = [InstanceSupervisor(context, slot, None) for slot in context.ledger.slots_in_use()]
+    while (supervisors := [each for each in supervisors if not each.step()]) and context.work.is_cancelled():
+        context.aws.timing.sleep(context.aws.timing.poll)

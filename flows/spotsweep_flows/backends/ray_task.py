@@ -1,0 +1,53 @@
+"""What a Ray task runs: one supervised worker."""
+
+import tempfile
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from spotsweep.errors import SweepError
+from spotsweep.state import keys
+from spotsweep.state.sweep import Sweep, holds_sweep
+from spotsweep.store import FolderStore, Store, copy_folder
+from spotsweep.worker.config import WorkerConfig, every
+from spotsweep.worker.pool import Pool
+from spotsweep.worker.process import Placement
+from spotsweep_aws.s3 import S3Store
+
+GRACE_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class TaskConfig:
+    url: str  # Of the sweep folder, which has the prepared arrays under `data/`.
+    stop_key: str  # Workers save their place and end once it exists.
+    wrap_up_at: float
+    storage_url: str | None
+    placement: Placement
+
+
+def open_store(url: str) -> Store:
+    return S3Store(url) if url.startswith("s3://") else FolderStore(url)
+
+
+def work(machine: str, config: TaskConfig) -> None:
+    store = open_store(config.url)
+    if not holds_sweep(store):
+        raise SweepError(f"A Ray node cannot see {store.url}. Give --out a shared disk, or an s3:// address.")
+    with tempfile.TemporaryDirectory() as scratch:
+        disk = store.root if isinstance(store, FolderStore) else Path(scratch)
+        if isinstance(store, S3Store):
+            S3Store(f"{store.url}/{keys.DATA}").download(disk / keys.DATA)
+        copy_folder(store, FolderStore(scratch), keys.FILES)
+        job = WorkerConfig(
+            open_store=partial(open_store, store.url),
+            machine=machine,
+            data=disk / keys.DATA,
+            disk=disk,
+            scratch=Path(scratch),
+            grace_seconds=GRACE_SECONDS,
+            wrap_up_at=config.wrap_up_at,
+            storage_url=config.storage_url,
+        )
+        should_stop = every(1, lambda: store.get(config.stop_key) is not None)
+        Pool(job, Sweep(store), "spawn").run([config.placement], should_stop)  # Ray's threads rule a fork out.

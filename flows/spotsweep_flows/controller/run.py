@@ -1,0 +1,104 @@
+"""One run of a sweep, from the locked folder to the last line of output."""
+
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from spotsweep.errors import BadInput, SweepError
+from spotsweep.state import keys
+from spotsweep.state.cancel import CancelWatch
+from spotsweep.state.result import SweepResult
+from spotsweep.state.sweep import Sweep, holds_sweep, save_files
+from spotsweep.tracking.server import is_own
+from spotsweep.tracking.tracker import Tracker
+from spotsweep_flows.access.lock import Refused, locked
+from spotsweep_flows.backends.base import Connection
+from spotsweep_flows.controller.interrupt import Cancelled, interruptible
+from spotsweep_flows.controller.notify import notifying
+from spotsweep_flows.controller.request import RunRequest
+from spotsweep_flows.servers.prefect_client import prefect_api, reporting_to
+from spotsweep_flows.ui.console import say, show
+from spotsweep_flows.ui.display import describe_data, leaderboard, result_lines
+from spotsweep_flows.ui.progress import showing
+
+CANCELLED = "The sweep was cancelled. Run the same command again to resume it."
+
+
+def run_sweep(request: RunRequest, on_open: Callable[[], None] = lambda: None) -> SweepResult:
+    """Returns result.json, unless every trial has failed. `on_open` is called once `cancel` can find the sweep."""
+    try:
+        return _run(request, on_open)
+    except Cancelled:
+        raise SweepError(CANCELLED) from None
+
+
+def _run(request: RunRequest, on_open: Callable[[], None]) -> SweepResult:
+    inputs = request.inputs
+    with notifying(inputs) as notify, ExitStack() as stack:
+        inputs.check_variables()
+        lock = stack.enter_context(locked(request.folder))
+        prefect_url = stack.enter_context(prefect_api())
+        connection = stack.enter_context(request.connect(lock))
+        on_open()
+        sweep = _begin(request, connection)
+        fleet = connection.start_fleet(sweep)
+        stack.callback(fleet.stop)
+        tracker = Tracker(sweep, say)
+        try:
+            with showing(sweep, request.backend.poll_seconds, keep_summary=True), reporting_to(prefect_url):
+                from spotsweep_flows.controller.flow import run_flow
+
+                result = run_flow(request, sweep, fleet, tracker)
+        except BaseException as error:
+            tracker.abandon("failed" if isinstance(error, Exception) else "stopped")
+            raise
+        _sign_off(request, sweep, result)
+        notify(result)
+    return result
+
+
+def _begin(request: RunRequest, connection: Connection) -> Sweep:
+    inputs = request.inputs
+    store = connection.store
+    cancels = CancelWatch(store, request.results, request.started)
+    is_new = not holds_sweep(store)
+    if not is_new:
+        inputs.keep_splits(Sweep(store).manifest)
+    try:
+        with interruptible(cancels.is_cancelled):
+            describe_data(inputs.data.summary)
+    except Cancelled:
+        cancels.settle()
+        raise
+    if is_new:
+        weights = inputs.try_models(strict=request.backend.is_remote, launch=connection.launch_dry_run)
+        save_files(store, weights)
+    try:
+        sweep = Sweep.begin(store, inputs.spec, inputs.data, inputs.code)
+    except BadInput as error:
+        raise Refused(str(error)) from None
+    if warning := sweep.metadata.objective.too_few_images(sweep.metadata.data):
+        say(warning)
+    cancels.settle()  # Only now, so that a run which is refused leaves a cancelled sweep cancelled.
+    say(f"{'Starting' if is_new else 'Resuming'} {inputs.config.name}: {sweep.progress(sweep.trials())}.")
+    return sweep
+
+
+def _sign_off(request: RunRequest, sweep: Sweep, result: SweepResult) -> None:
+    show(leaderboard(sweep, sweep.trials()))
+    for line in result_lines(result):
+        say(line)
+    if result.status == "failed":
+        errors = [trial.error for trial in result.trials if trial.error] or ["they were all pruned."]
+        raise SweepError(f"No trial was completed. The commonest cause: {max(errors, key=errors.count)}")
+    if result.status == "finished":
+        shutil.rmtree(request.folder / keys.SCRATCH, ignore_errors=True)
+    if result.winner:
+        say(f"Report: {request.folder / keys.REPORT}")
+    if result.mlflow:
+        say(f"MLflow: {'run `spotsweep ui`' if is_own() else result.mlflow.tracking_uri}")
+    if result.status == "budget":
+        limit = "cloud.max_cost_usd or cloud.max_hours" if result.cloud else "search.max_minutes"
+        say(f"Stopped by {limit}. To go on, {'raise it and ' * bool(result.cloud)}run the same command again.")
+    if result.status == "cancelled":
+        say(CANCELLED)

@@ -1,0 +1,49 @@
+"""The controller's loop: prepare the machines, then supervise them until they have nothing more to do."""
+
+from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+
+from spotsweep.errors import SweepError
+from spotsweep.state.sweep import Sweep
+from spotsweep_flows.backends.base import Fleet, Tasks
+from spotsweep_flows.controller.interrupt import Cancelled, interruptible
+
+RunTask = Callable[[str, Callable[[], None]], None]  # From a task's name and its work.
+
+
+def control(sweep: Sweep, fleet: Fleet, run_task: RunTask, check: Callable[[], None]) -> None:
+    """Return once the sweep is finished, cancelled or out of budget. `check` raises if the run must end at once."""
+    for name, preparation in fleet.preparations().items():
+        run_task(name, partial(_unless_cancelled, sweep, preparation))
+    while supervisors := fleet.supervisors():
+        _supervise(supervisors, fleet, run_task, check)
+    check()
+    if sweep.pending() and not sweep.is_cancelled() and not fleet.is_out_of_budget():
+        raise SweepError(
+            f"The workers ended early, with {sweep.progress(sweep.trials())} and no limit reached. "
+            f"`spotsweep logs {sweep.store.url}` shows why. Run the same command again to resume."
+        )
+
+
+def _unless_cancelled(sweep: Sweep, preparation: Callable[[], None]) -> None:
+    if not sweep.is_cancelled():
+        with suppress(Cancelled), interruptible(sweep.is_cancelled):
+            preparation()
+
+
+def _supervise(supervisors: Tasks, fleet: Fleet, run_task: RunTask, check: Callable[[], None]) -> None:
+    """Whatever ends the wait, be it an error, Ctrl-C or a crash in Prefect, the machines are stopped."""
+    with ThreadPoolExecutor(len(supervisors)) as threads:
+        try:
+            left = {threads.submit(copy_context().run, run_task, name, work) for name, work in supervisors.items()}
+            while left:  # Prefect's exceptions cannot break into a wait that has no timeout.
+                done, left = wait(left, timeout=1, return_when=FIRST_EXCEPTION)
+                check()
+                for future in done:
+                    future.result()
+        except BaseException:
+            fleet.stop()
+            raise

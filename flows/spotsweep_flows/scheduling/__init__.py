@@ -1,0 +1,1 @@
+"""Running a sweep on a cron schedule, as a Prefect deployment."""

@@ -1,0 +1,1 @@
+"""The Prefect and moto servers that commands start on loopback."""

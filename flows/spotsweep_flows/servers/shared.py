@@ -1,0 +1,73 @@
+"""Servers on loopback that commands share, and that end with the last of them, even if that one is killed."""
+
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from spotsweep.filesystem import holding, is_held
+
+
+@contextmanager
+def service(kind: str, folder: Path) -> Iterator[str]:
+    """The server's URL. It takes connections at once, and answers them when it has booted."""
+    folder.mkdir(parents=True, exist_ok=True)
+    process = None
+    try:
+        with holding(folder / "users.lock", shared=True):
+            with holding(folder / "start.lock"):
+                with suppress(BlockingIOError), holding(folder / "alive.lock", wait=False) as alive:
+                    process = _start(kind, folder, alive)
+                url = (folder / "url").read_text()
+            yield url
+    finally:
+        if process:
+            with suppress(subprocess.TimeoutExpired):  # Another command is still using it.
+                process.wait(0.5)
+
+
+def up_since(folder: Path) -> float:
+    """When the server started; infinity if none is running."""
+    with holding(folder / "start.lock"):  # Or looking would keep another command from starting it.
+        return (folder / "url").stat().st_mtime if is_held(folder / "alive.lock") else math.inf
+
+
+def _start(kind: str, folder: Path, alive: int) -> subprocess.Popen[bytes]:
+    with socket.create_server(("127.0.0.1", 0), backlog=128) as listener, (folder / "server.log").open("w") as log:
+        (folder / "url").write_text(f"http://127.0.0.1:{listener.getsockname()[1]}")
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, kind, str(folder), str(listener.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd=folder,
+            pass_fds=[listener.fileno(), alive],
+            start_new_session=True,  # Ctrl-C must not reach it while the command still needs it.
+        )
+
+
+def _end_when_unused(folder: Path) -> None:
+    with holding(folder / "users.lock"):
+        os.killpg(0, signal.SIGKILL)
+
+
+def main(kind: str, folder: Path, listener: int) -> None:
+    threading.Thread(target=_end_when_unused, args=[folder], daemon=True).start()
+    if kind == "moto":
+        from spotsweep_aws.rehearsal.server import serve
+
+        serve(folder, listener, [sys.executable, "-P", "-u", "-m", "spotsweep_worker"])
+    else:
+        from spotsweep_flows.servers.prefect_server import serve_prefect
+
+        serve_prefect(folder, listener, schedules=kind == "prefect-schedules")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))

@@ -1,0 +1,101 @@
+"""Data, trials and results in words."""
+
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+
+from spotsweep.data.dataset import DataSummary
+from spotsweep.formatting import describe, duration
+from spotsweep.state.records import Trial
+from spotsweep.state.result import Spending, SweepResult, Winner
+from spotsweep.state.sweep import Sweep
+from spotsweep_flows.ui.console import say, show, table
+
+ENDINGS = {
+    "finished": "has finished",
+    "budget": "was stopped by its budget",
+    "cancelled": "was cancelled",
+    "failed": "has failed",
+}
+
+
+def describe_data(data: DataSummary, *, by_class: bool = False) -> None:
+    totals = ", ".join(f"{sum(counts):,} {split}" for split, counts in data.counts.items())
+    kind = "grey" if data.channels == 1 else "colour"
+    say(f"{len(data.classes)} classes; {totals} images at {data.size[0]}x{data.size[1]}, {kind}.")
+    if by_class:
+        rows = [[name, *(counts[index] for counts in data.counts.values())] for index, name in enumerate(data.classes)]
+        show(table(["class", *data.counts], rows[:30] + [[f"and {len(rows) - 30} more"]] * (len(rows) > 30)))
+    if data.is_imbalanced:
+        ratio = max(data.counts["train"]) / min(data.counts["train"])
+        say(f"The largest class has {ratio:.0f} times the images of the smallest.")
+    for note in data.notes:
+        say(note)
+    for name, reason in data.skipped[:10]:
+        say(f"Skipped {name}: {reason}.")
+    if len(data.skipped) > 10:
+        say(f"Skipped {len(data.skipped) - 10:,} more; `spotsweep check --json` lists them all.")
+
+
+def leaderboard(sweep: Sweep, trials: dict[int, Trial], rows: int = 10) -> RenderableType:
+    running = [trial for trial in trials.values() if trial.state == "running"]
+    wrecked = [trial for trial in trials.values() if trial.error]
+    shown = (sweep.ranked(trials, "complete") + sweep.ranked(trials, "pruned") + wrecked)[:rows] + running[:rows]
+    header = ["trial", "state", f"val {sweep.metadata.objective.metric}", "epochs", "settings"]
+    lines = [[t.number, t.state, score_of(t), t.epochs, describe(t.params)] for t in shown]
+    return Group(table(header, lines)) if lines else Group()
+
+
+def score_of(trial: Trial) -> str:
+    return "" if trial.score is None else f"{trial.score:.4f}"
+
+
+def progress_line(sweep: Sweep, trials: dict[int, Trial], *, is_running: bool) -> str:
+    line, left = sweep.progress(trials), sweep.unfinished(trials)
+    if is_running and not left:
+        return f"{line}; testing the winner"
+    seconds = _seconds_left(sweep, trials, left) if is_running else None
+    return line if seconds is None else f"{line}; about {duration(seconds)} left"
+
+
+def _seconds_left(sweep: Sweep, trials: dict[int, Trial], left: list[int]) -> float | None:
+    if not (epochs := sum(trial.epochs for trial in trials.values())):
+        return None
+    lengths = [trial.epochs for trial in trials.values() if trial.state in ("complete", "pruned")]
+    lengths = lengths or [trial.recipe.train.epochs * sweep.spec.config.search.repeats for trial in trials.values()]
+    usual = sum(lengths) / len(lengths)
+    remaining = sum(max(1, usual - (trials[number].epochs if number in trials else 0)) for number in left)
+    workers = max(1, sum(number in trials for number in left))
+    return remaining * sum(trial.seconds for trial in trials.values()) / epochs / workers
+
+
+def test_line(winner: Winner, metric: str) -> str:
+    scores = []
+    for name in dict.fromkeys(["accuracy", metric]):
+        if winner.test.get(name) is not None and name in winner.intervals:
+            low, high = winner.intervals[name]
+            scores.append(f"{name} {winner.test[name]:.4f} (95% interval {low:.4f} to {high:.4f})")
+    return f"Test {'; '.join(scores)}."
+
+
+def cloud_line(cloud: Spending) -> str:
+    running = f", of which {cloud.running} running" if cloud.running else ""
+    cost = f"about ${cloud.cost_usd:.2f} on {cloud.on}"
+    return f"Launches: {cloud.launches}{running}; interruptions: {cloud.interruptions}; {cost}."
+
+
+def result_lines(result: SweepResult) -> Iterator[str]:
+    if result.best:
+        yield f"Best: trial {result.best.number}. {describe(result.best.params)}".strip()
+    if winner := result.winner:
+        yield test_line(winner, result.metric)
+        if winner.export_error:
+            yield f"It could not be exported, so there is no model to serve: {winner.export_error}"
+        if winner.overtaken_by is not None:
+            yield f"Trial {winner.overtaken_by} has since done better on validation. It takes over once it has a model."
+    if result.cloud:
+        yield cloud_line(result.cloud)
+
+
+def summary(name: str, result: SweepResult) -> str:
+    return "\n".join([f"The sweep {name} {ENDINGS[result.status]}.", *result_lines(result)])

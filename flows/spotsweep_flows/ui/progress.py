@@ -1,0 +1,62 @@
+"""Following a sweep: a live leaderboard on a terminal, and plain lines elsewhere."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from rich.console import Group
+from rich.live import Live
+
+from spotsweep.formatting import counted, describe
+from spotsweep.state.records import Trial
+from spotsweep.state.sweep import Sweep
+from spotsweep_flows.ui.console import console, say
+from spotsweep_flows.ui.display import leaderboard, progress_line
+
+HEARTBEAT_SECONDS = 60
+SUMMARY_SECONDS = 30
+
+
+@contextmanager
+def showing(sweep: Sweep, poll_seconds: float, *, keep_summary: bool = False) -> Iterator[None]:
+    ending, live = threading.Event(), Live(console=console, transient=True, auto_refresh=False)
+
+    def follow() -> None:
+        told = {number for number, trial in sweep.trials().items() if trial.ended}
+        said_at = saved_at = time.monotonic()
+        while True:
+            is_last = ending.wait(poll_seconds)
+            with suppress(Exception):  # Whoever supervises the machines reports what is wrong with the store.
+                trials = sweep.trials()
+                line = progress_line(sweep, trials, is_running=True)
+                news = [trial for number, trial in trials.items() if trial.ended and number not in told]
+                told.update(trial.number for trial in news)
+                for trial in news:
+                    if trial.error or not console.is_terminal:
+                        say(_outcome(trial))
+                if console.is_terminal:
+                    live.update(Group(leaderboard(sweep, trials, rows=6), line), refresh=True)
+                elif time.monotonic() > said_at + HEARTBEAT_SECONDS:
+                    said_at = time.monotonic()
+                    say(f"{line}.")
+                if keep_summary and time.monotonic() > saved_at + SUMMARY_SECONDS:
+                    saved_at = time.monotonic()
+                    sweep.save_summary()
+            if is_last:
+                return
+
+    (thread := threading.Thread(target=follow, daemon=True)).start()
+    if console.is_terminal:
+        live.start()
+    try:
+        yield
+    finally:
+        ending.set()
+        thread.join(0.5)
+        live.stop()
+
+
+def _outcome(trial: Trial) -> str:
+    what = trial.error or f"{trial.score:.4f} after {counted(trial.epochs, 'epoch')}."
+    return f"Trial {trial.number} {trial.state}: {what} {describe(trial.params)}".strip()

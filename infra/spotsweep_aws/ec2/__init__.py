@@ -1,0 +1,1 @@
+"""Launching, supervising and cleaning up a sweep's EC2 instances, within its budget."""

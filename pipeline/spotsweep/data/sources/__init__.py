@@ -1,0 +1,1 @@
+"""A reader for each kind of `data.source`. Each gives a Listing of labelled images."""

@@ -1,0 +1,125 @@
+"""Images that come as arrays: IDX files, NumPy files, CIFAR's binary batches and scikit-learn's digits."""
+
+import gzip
+import re
+import zlib
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from spotsweep.data.listing import Item, Listing, fingerprint, split_within, tidy, words
+from spotsweep.errors import BadInput
+
+IDX_IMAGES = re.compile(r"images[-.]idx[34]-ubyte(\.gz)?$")
+IMAGE_WORDS = {"x", "images", "image", "imgs", "data", "0"}  # np.savez calls its arrays arr_0 and arr_1.
+LABEL_WORDS = {"y", "labels", "label", "targets", "target", "1"}
+
+
+def read_digits() -> Listing:
+    from sklearn.datasets import load_digits
+
+    digits, listing = load_digits(), Listing()
+    _add(listing, "digits", "digits", None, digits.images / 16, digits.target)
+    return listing
+
+
+def read_idx(image_files: list[Path], names: list[str]) -> Listing:
+    listing = Listing(class_order=names)
+    for file in image_files:
+        labels = file.with_name(re.sub(r"images([-.])idx\d", r"labels\1idx1", file.name))
+        if not labels.is_file():
+            raise BadInput(f"{file}: its labels, {labels.name}, are missing.")
+        split = split_within(file.name) if len(image_files) > 1 else None
+        _add(listing, file.name, fingerprint(file), split, _idx(file), _idx(labels))
+    return listing
+
+
+def read_cifar(batches: list[Path], names: list[str]) -> Listing:
+    listing = Listing(class_order=names)
+    for file in batches:
+        rows = np.memmap(file, np.uint8, "r").reshape(-1, 1 + 3 * 32 * 32)
+        split = split_within(file.name) or "train"
+        _add(listing, file.name, fingerprint(file), split, rows[:, 1:].reshape(-1, 3, 32, 32), rows[:, 0])
+    return listing
+
+
+def read_numpy(files: list[Path]) -> Listing:
+    """The members of an .npz file, such as `x_train` and `y_train`, or `images` and `labels`."""
+    images, labels = _by_split(files, IMAGE_WORDS), _by_split(files, LABEL_WORDS)
+    if not images or not images.keys() <= labels.keys() or (None in images and "train" in images):
+        found = ", ".join(file.stem for file in files)
+        raise BadInput(f"data.source: has the arrays {found}. Call them images and labels, or x_train and y_train.")
+    listing = Listing()
+    for split, file in images.items():
+        _add(listing, file.stem, fingerprint(file), split, _numpy(file), _numpy(labels[split]))
+    return listing
+
+
+def _by_split(files: list[Path], kind: set[str]) -> dict[str | None, Path]:
+    found: dict[str | None, Path] = {}
+    for file in (file for file in files if kind.intersection(words(file.stem))):
+        if (first := found.setdefault(split_within(file.stem), file)) != file:
+            raise BadInput(f"data.source: the arrays {first.stem} and {file.stem} could be the same thing. Keep one.")
+    return found
+
+
+def _numpy(file: Path) -> np.ndarray:
+    try:
+        return np.load(file, mmap_mode="r", allow_pickle=False)
+    except (ValueError, EOFError):
+        raise BadInput(f"data.source: {file.stem} is damaged or pickled. Save plain numbers or strings.") from None
+
+
+def _idx(file: Path) -> np.ndarray:
+    try:
+        if file.suffix == ".gz":
+            raw = np.frombuffer(gzip.decompress(file.read_bytes()), np.uint8)
+        else:
+            raw = np.memmap(file, np.uint8, "r")
+        start = 4 + 4 * int(raw[3])
+        return raw[start:].reshape(raw[4:start].view(">u4"))
+    except (ValueError, IndexError, EOFError, gzip.BadGzipFile, zlib.error):
+        raise BadInput(f"{file}: is not a whole IDX file of bytes. Download it again.") from None
+
+
+def _add(listing: Listing, name: str, version: str, split: str | None, images: np.ndarray, labels: np.ndarray) -> None:
+    images, texts = _channels_last(np.asarray(images), name), _label_texts(labels, listing.class_order, name)
+    if len(images) != len(texts):
+        raise BadInput(f"data.source: {name} has {len(images):,} images and {len(texts):,} labels.")
+    load = partial(_pixels, images, _white(images, name))
+    for index, label in enumerate(texts):
+        listing.items.append(Item(f"{name}#{index}", label, split, f"{version} {index}", partial(load, index)))
+
+
+def _channels_last(images: np.ndarray, name: str) -> np.ndarray:
+    if images.ndim == 4 and images.shape[3] not in (1, 3, 4):
+        images = images.transpose(0, 2, 3, 1)
+    if not images.size or not (images.ndim == 3 or (images.ndim == 4 and images.shape[3] in (1, 3, 4))):
+        raise BadInput(f"data.source: {name} has the shape {images.shape}. Reshape it to (images, height, width).")
+    return images[..., 0] if images.shape[3:] == (1,) else images
+
+
+def _white(images: np.ndarray, name: str) -> int:
+    if images.dtype == np.uint8 or (images.dtype == np.uint16 and images.max() > 255):
+        return int(np.iinfo(images.dtype).max)
+    if images.dtype.kind not in "biuf" or not 0 <= images.min() <= images.max() <= 255:
+        raise BadInput(f"data.source: {name} must hold pixels from 0 to 1, or from 0 to 255. Undo any normalisation.")
+    return 1 if images.max() <= 1 else 255
+
+
+def _pixels(images: np.ndarray, white: int, index: int) -> np.ndarray:
+    image = images[index]
+    return image if image.dtype == np.uint8 else np.rint(image * (255 / white)).astype(np.uint8)
+
+
+def _label_texts(labels: np.ndarray, names: list[str], name: str) -> list[str]:
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+        labels = labels.argmax(1)
+    if labels.ndim != 1 or (labels.dtype.kind == "f" and not (labels == np.rint(labels)).all()):
+        raise BadInput(f"data.source: the labels of {name} must give one class for each image.")
+    if labels.dtype.kind in "US":
+        return [tidy(label) for label in labels.astype(str).tolist()]
+    return [names[label] if names else str(label) for label in labels.astype(int).tolist()]

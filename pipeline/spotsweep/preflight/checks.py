@@ -1,0 +1,139 @@
+"""What a sweep needs from outside, and whether its models can do what it asks, settled before anything trains."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+from spotsweep import __version__
+from spotsweep.data.cache import read_cached, write_cached
+from spotsweep.data.dataset import DataSummary
+from spotsweep.errors import BadInput, suggest
+from spotsweep.filesystem import home
+from spotsweep.hashing import digest
+from spotsweep.preflight.dry_run import Launcher, dry_run, in_a_new_interpreter
+from spotsweep.preflight.user_code import imported_files
+from spotsweep.spec.data_spec import DataSpec
+from spotsweep.spec.recipe import BUILT_IN_MODELS, Model, Recipe
+from spotsweep.spec.references import bundle_path, is_file_reference
+from spotsweep.spec.resolve import ResolvedRecipe, resolve
+from spotsweep.spec.space import flatten
+from spotsweep.spec.spec import Spec
+
+COMBINATIONS_TRIED = 12
+DRY_RUN_SECONDS = 600
+LARGE = 2**28  # Weights. ONNX holds twice as many.
+LIBRARIES = ("onnx", "onnxruntime", "timm", "torch")
+PASSES_KEPT = 500
+WEIGHTS_KEPT = 16
+
+
+def user_code(spec: Spec, base: Path) -> dict[str, bytes]:
+    """The user's files, and the modules that they import, by their names under `files/`."""
+    code: dict[str, bytes] = {}
+    names = {getattr(recipe, key).name: key for recipe in spec.corners for key in ("model", "optimizer")}
+    for reference, section in names.items():
+        if not is_file_reference(reference):
+            continue
+        if not (path := (base / reference.rpartition(":")[0]).resolve()).is_file():
+            nearby = [file.name for file in path.parent.glob("*.py")] or ["a path relative to the sweep file"]
+            raise BadInput(f"{section}.name: {path} does not exist. {suggest(path.name, nearby)}")
+        try:
+            imported = imported_files(path, base.resolve())
+        except SyntaxError as error:
+            raise BadInput(f"{section}.name: {error.filename}, line {error.lineno}: {error.msg}.") from None
+        folder = bundle_path(reference).partition("/")[0]
+        code |= {f"{folder}/{name}": contents for name, contents in imported.items()}
+        code[bundle_path(reference)] = path.read_bytes()
+    return code
+
+
+def pretrained_weights(spec: Spec) -> dict[str, bytes]:
+    """By their names under `files/`. Each is downloaded once."""
+    weights = {}
+    for model in {recipe.model.name: recipe.model for recipe in spec.corners if recipe.model.is_pretrained}.values():
+        name = bundle_path(model.name)
+        file = home("cache", "weights", "timm") / name.removeprefix("timm/")
+        if (contents := read_cached(file)) is None:
+            from spotsweep.training.model_loading import download_timm_weights
+
+            contents = download_timm_weights(str(model.timm_name))
+            write_cached(file, contents, room=WEIGHTS_KEPT)
+        weights[name] = contents
+    return weights
+
+
+def try_models(
+    spec: Spec,
+    data: DataSummary,
+    files: dict[str, bytes],
+    seconds: float = DRY_RUN_SECONDS,
+    launch: Launcher = in_a_new_interpreter,
+) -> str | None:
+    """Refuse settings that a model cannot honour, and models that cannot be exported. Each gets so many `seconds`.
+
+    If no model can even be built, return why.
+    """
+    if data.channels == 1 and any(recipe.augment.saturation for recipe in spec.corners):
+        raise BadInput("augment.saturation: the images are grey. Remove it.")
+    recipes = [resolve(recipe, train_images=sum(data.counts["train"])) for recipe in spec.corners]
+    doubtful = [recipe for recipe in recipes if _is_doubtful(recipe, data.shape)]
+    variants = list(_variants(doubtful))
+    untried = [recipe for recipe in variants if read_cached(_pass_file(recipe, data.shape)) is None]
+    errors = []
+    for recipe, error in zip(untried, dry_run(untried, data.shape, files, seconds, launch), strict=True):
+        if error:  # Such a trial will be recorded as failed, and the others may do well.
+            errors.append(f"{recipe.model.name}: {error}")
+        elif not _has_user_code(recipe):  # Which may depend on anything.
+            write_cached(_pass_file(recipe, data.shape), b"", room=PASSES_KEPT)
+    return errors[0] if errors and len(errors) == len(variants) and len(doubtful) == len(spec.corners) else None
+
+
+def _is_doubtful(recipe: Recipe, shape: DataSpec) -> bool:
+    """The rest need no dry run, which spares importing torch."""
+    if recipe.model.name not in BUILT_IN_MODELS or _may_be_large(recipe.model, shape):
+        return True
+    return bool(_named_layers(recipe) or recipe.optimizer.full_matrix or _has_user_code(recipe))
+
+
+def _may_be_large(model: Model, shape: DataSpec) -> bool:
+    """Only its size can keep a built-in model from exporting. This overestimates its largest layers."""
+    assert model.depth and model.width
+    if model.name == "mlp":
+        return model.width * shape.channels * shape.size[0] * shape.size[1] > LARGE
+    return 3 * model.depth * 9 * (8 * model.width) ** 2 > LARGE
+
+
+def _has_user_code(recipe: Recipe) -> bool:
+    return is_file_reference(recipe.model.name) or is_file_reference(recipe.optimizer.name)
+
+
+def _named_layers(recipe: Recipe) -> list[list[str]]:
+    return [list(penalty) for penalty in (recipe.regularize.l1, recipe.regularize.l2) if isinstance(penalty, dict)]
+
+
+def _variants(recipes: list[ResolvedRecipe]) -> Iterator[ResolvedRecipe]:
+    """The first few combinations of what matters, then as many as give each model each value of each setting."""
+    seen: set[tuple[str, str, str]] = set()
+    for index, recipe in enumerate({digest(_what_matters(recipe)): recipe for recipe in recipes}.values()):
+        settings = {(recipe.model.name, key, repr(value)) for key, value in flatten(_what_matters(recipe)).items()}
+        if index < COMBINATIONS_TRIED or not settings <= seen:
+            yield recipe
+        seen |= settings
+
+
+def _what_matters(recipe: Recipe) -> dict[str, object]:
+    regularize, optimizer = recipe.regularize, recipe.optimizer
+    return {
+        "model": recipe.model.model_dump(),
+        "layers": _named_layers(recipe),
+        "full_matrix": optimizer.full_matrix,
+        "own_optimizer": is_file_reference(optimizer.name) and optimizer.name,
+        "disturbs_layers": bool(regularize.dropout or regularize.hidden_noise),
+    }
+
+
+def _pass_file(recipe: Recipe, shape: DataSpec) -> Path:
+    """It exists if the same dry run has passed before."""
+    versions = [__version__, *map(version, LIBRARIES)]
+    name = digest(_what_matters(recipe), shape.channels, shape.size, shape.classes, versions)
+    return home("cache", "dry-runs") / name

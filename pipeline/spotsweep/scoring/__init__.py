@@ -1,0 +1,1 @@
+"""Metrics, the decision rule, confidence intervals and significance tests. They need only NumPy and SciPy."""

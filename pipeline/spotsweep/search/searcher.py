@@ -1,0 +1,133 @@
+"""A sweep's Optuna studies: what has been tried, how it did, and what to give up on."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from spotsweep.search.database import open_database, retry_during_outage
+from spotsweep.search.journal import Journal
+from spotsweep.search.sampling import RANDOM_TRIALS, params_of, sample
+from spotsweep.spec.recipe import Recipe
+from spotsweep.spec.spec import Spec
+from spotsweep.state.records import Trial
+from spotsweep.state.sweep import Sweep
+
+REDRAWS = 2  # When another worker drew the same point at the same moment.
+STATES = {
+    "complete": TrialState.COMPLETE,
+    "pruned": TrialState.PRUNED,
+    "diverged": TrialState.PRUNED,  # That steers samplers away from it, whereas they ignore a failure.
+    "failed": TrialState.FAIL,
+}
+
+
+class Searcher:
+    """Each compared group has its own study, so that neither sampling nor pruning crosses between them.
+
+    Only the holder of a trial's claim calls `propose` and `should_prune` for it.
+    """
+
+    def __init__(
+        self, spec: Spec, storage: optuna.storages.BaseStorage, name: str, catch_up: Callable[[], None] = lambda: None
+    ) -> None:
+        self._spec, self._catch_up = spec, catch_up
+        self._lock = threading.Lock()  # The lanes of a process share one.
+        pruner = _pruner(spec.config.search.pruner, max(recipe.train.epochs for recipe in spec.corners))
+        known = optuna.get_all_study_names(storage)  # Failing to create a study would still write to the journal.
+        names = [f"{name}-{group}" for group in range(len(spec.groups))]
+        for new in (each for each in names if each not in known):
+            optuna.create_study(study_name=new, storage=storage, direction="maximize", load_if_exists=True)
+        self._studies = [optuna.load_study(study_name=each, storage=storage, pruner=pruner) for each in names]
+
+    @retry_during_outage
+    def propose(self, number: int) -> tuple[Recipe, dict[str, Any]]:
+        """A trial's recipe and swept values. Asking again gives the same ones."""
+        with self._lock:
+            self._catch_up()
+            study, trial = self._study(number), self._find(number) or self._add(number)
+            for _ in range(REDRAWS):
+                if params_of(trial) not in map(params_of, study.get_trials(deepcopy=False)[: trial.number]):
+                    break
+                study.tell(trial.number, state=TrialState.FAIL, skip_if_finished=True)
+                trial = self._add(number)
+        return Recipe.model_validate(trial.user_attrs["recipe"]), params_of(trial)
+
+    def knows_enough(self, number: int, unfinished: list[int]) -> bool:
+        """Whether a trial is worth proposing now, or had better wait for the results of running ones.
+
+        TPE and GP need those of their random trials, and of at least half of all the earlier ones.
+        """
+        plan = self._spec.plan
+        earlier = number // len(self._spec.groups)
+        is_modelled = self._spec.config.search.strategy in ("tpe", "gp") and plan[number].grid_index is None
+        if not is_modelled or earlier < RANDOM_TRIALS:
+            return True
+        awaited = sum(other < number and plan[other].group == plan[number].group for other in unfinished)
+        return earlier - awaited >= max(RANDOM_TRIALS, earlier / 2)
+
+    def _add(self, number: int) -> FrozenTrial:
+        """In one write, so that a kill cannot leave half a point."""
+        study = self._study(number)
+        study.add_trial(sample(self._spec, number, study.get_trials(deepcopy=False)))
+        added = self._find(number)
+        assert added
+        return added
+
+    @retry_during_outage
+    def should_prune(self, number: int, epoch: int, objective_value: float) -> bool:
+        if self._spec.config.search.pruner == "none":
+            return False
+        with self._lock:
+            if (found := self._find(number)) is None or epoch in found.intermediate_values:
+                return False  # It passed before it was resumed, and Optuna's verdicts are not repeatable.
+            trial = optuna.Trial(self._study(number), found._trial_id)
+            trial.report(objective_value, epoch)
+            return trial.should_prune()
+
+    @retry_during_outage
+    def tell(self, records: dict[int, Trial], sign: int) -> None:
+        """Pass on the results that the studies lack, those of workers that died before telling included."""
+        with self._lock:
+            for study in self._studies:
+                for trial in study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
+                    record = records.get(trial.user_attrs["number"])
+                    if record and record.state != "running":
+                        _finish(study, trial, STATES[record.state], sign * (record.score or 0))
+
+    def _study(self, number: int) -> optuna.Study:
+        return self._studies[self._spec.plan[number].group]
+
+    def _find(self, number: int) -> FrozenTrial | None:
+        trials = self._study(number).get_trials(deepcopy=False)
+        return next((trial for trial in reversed(trials) if trial.user_attrs["number"] == number), None)
+
+
+def _finish(study: optuna.Study, trial: FrozenTrial, state: TrialState, objective_value: float) -> None:
+    with suppress(optuna.exceptions.UpdateFinishedTrialError):
+        study.tell(
+            trial.number, objective_value if state == TrialState.COMPLETE else None, state, skip_if_finished=True
+        )
+
+
+def open_searcher(sweep: Sweep, database_url: str | None) -> Searcher:
+    if database_url:
+        return Searcher(sweep.spec, open_database(database_url), f"spotsweep-{sweep.metadata.id}")
+    journal = Journal(sweep.store)
+    # Hyperband hashes the study's name, so it is the same in every sweep.
+    return Searcher(sweep.spec, optuna.storages.JournalStorage(journal), "sweep", journal.catch_up)
+
+
+def _pruner(name: str, epochs: int) -> optuna.pruners.BasePruner:
+    grace = max(1, epochs // 4)  # Strongly regularized trials start slowly.
+    match name:
+        case "median":
+            return optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=grace)
+        case "halving":
+            return optuna.pruners.SuccessiveHalvingPruner(min_resource=grace, reduction_factor=3)
+        case "hyperband":
+            return optuna.pruners.HyperbandPruner(max(1, epochs // 9), epochs, reduction_factor=3)
+    return optuna.pruners.NopPruner()

@@ -1,0 +1,1 @@
+"""Running a finished model on images, with ONNX Runtime and without torch."""

@@ -1,0 +1,45 @@
+"""Asking a sweep to stop, and telling a request that is meant for this run from one that ended an earlier run."""
+
+import json
+import time
+
+from spotsweep.state import keys
+from spotsweep.store import Store
+
+
+def request_cancel(store: Store) -> None:
+    request = json.dumps({"format": 1, "at": time.time()}).encode()
+    store.put(keys.LAST_CANCEL, request)
+    store.put(keys.CANCEL, request)
+
+
+def is_cancelled(store: Store) -> bool:
+    return store.get(keys.CANCEL) is not None
+
+
+class CancelWatch:
+    """Watches the sweep folder, and the local folder that may take a request before the sweep has an address."""
+
+    def __init__(self, store: Store, local: Store, started: float) -> None:
+        self._store = store
+        self._stores = [store] if local.url == store.url else [store, local]
+        # Only the requests that are here already need a clock, which may be another computer's.
+        markers = self._read(keys.CANCEL)
+        records = self._read(keys.LAST_CANCEL)
+        recent = {record for record in records if started <= json.loads(record)["at"] <= time.time()}
+        self._earlier = (markers | records) - recent
+
+    def _read(self, key: str) -> set[bytes]:
+        return {data for store in self._stores if (data := store.get(key)) is not None}
+
+    def is_cancelled(self) -> bool:
+        """Whether a request has come since the run started."""
+        return bool((self._read(keys.CANCEL) | self._read(keys.LAST_CANCEL)) - self._earlier)
+
+    def settle(self) -> None:
+        """Leave the marker in the sweep folder if this run is cancelled, and only then."""
+        if not self.is_cancelled():
+            for store in self._stores:
+                store.delete(keys.CANCEL)
+        if self.is_cancelled():
+            request_cancel(self._store)

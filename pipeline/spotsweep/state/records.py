@@ -1,0 +1,88 @@
+"""The records that a sweep folder stores. `SweepMetadata.format` is the version of them all."""
+
+from enum import StrEnum
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from spotsweep.data.dataset import DataSummary
+from spotsweep.scoring.objective import Objective
+from spotsweep.spec.resolve import ResolvedRecipe
+
+TrialState = Literal["running", "complete", "pruned", "diverged", "failed"]
+
+
+class SweepMetadata(BaseModel):
+    """The contents of sweep.json: all that was settled when the sweep began."""
+
+    format: Literal[1] = 1
+    id: str
+    created: float
+    version: str  # Of the code that began the sweep.
+    spec: dict[str, Any]
+    files: dict[str, str]  # The checksum of each of the user's files.
+    data: DataSummary
+    objective: Objective
+
+
+class Epoch(BaseModel):
+    train_loss: float
+    val_loss: float
+    val_score: float
+    lr: float
+    seconds: float
+    time: float
+
+
+class Trial(BaseModel):
+    """One point of the search space, and how far its training has got."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    number: int
+    group: int
+    params: dict[str, Any]
+    recipe: ResolvedRecipe
+    started: float
+    threads: int
+    state: TrialState = "running"
+    curves: list[list[Epoch]] = []  # One for each repeat that has begun.
+    best_epochs: list[int] = Field(default=[], alias="kept")  # An index for each repeat that has ended.
+    score: float | None = None  # That of the best epoch so far, averaged over the repeats. Likewise val_loss.
+    val_loss: float | None = None
+    weights_sha256: str | None = None
+    error: str | None = None
+    ended: float | None = None
+
+    @property
+    def epochs(self) -> int:
+        return sum(map(len, self.curves))
+
+    @property
+    def seconds(self) -> float:
+        return sum(epoch.seconds for curve in self.curves for epoch in curve)
+
+
+class FinalKind(StrEnum):
+    WINNER = "winner"  # The best trial's own weights.
+    ENSEMBLE_MEMBER = "member"  # Its recipe on a bootstrap resample, for `evaluate.bagging`.
+    RETRAIN = "rival"  # A group's best recipe on a fresh seed, for `search.compare`.
+
+
+class Final(BaseModel):
+    """A network that is scored on the test split once the search is over."""
+
+    kind: FinalKind
+    index: int
+    trial: Trial
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}-{self.index}-{self.trial.number}-{str(self.trial.weights_sha256)[:12]}"
+
+
+class FinalOutcome(BaseModel):
+    state: TrialState
+    error: str | None = None
+    export_error: str | None = None
+    curvature: dict[str, float | None] = {}

@@ -1,0 +1,100 @@
+"""The contents of result.json."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from spotsweep.data.dataset import DataCounts
+from spotsweep.state.records import Trial, TrialState
+
+Status = Literal["finished", "budget", "cancelled", "failed", "stopped"]
+Scores = dict[str, float | None]  # A score that is undefined is None.
+
+
+class TrialSummary(BaseModel):
+    number: int
+    state: TrialState
+    params: dict[str, Any]
+    epochs: int
+    score: float | None
+    weights_sha256: str | None
+    error: str | None
+
+    @classmethod
+    def of(cls, trial: Trial) -> "TrialSummary":
+        return cls.model_validate(trial, from_attributes=True)
+
+
+class BestTrial(BaseModel):
+    """The trial with the best validation score."""
+
+    number: int
+    params: dict[str, Any]
+    score: float | None
+
+
+class Winner(BestTrial):
+    """The best trial that has been scored on the test split."""
+
+    test: Scores
+    intervals: dict[str, list[float | None]]
+    temperature: float
+    threshold: float | None
+    members: int
+    bias_and_variance: Scores | None
+    curvature: Scores
+    export_error: str | None
+    overtaken_by: int | None = None
+
+
+class ServedModel(BaseModel):
+    """What `model/` is assembled from."""
+
+    finals: list[str]  # The names of the finals whose networks are served.
+    settings: dict[str, Any]  # The contents of model.json.
+
+
+class MlflowLinks(BaseModel):
+    tracking_uri: str
+    run_id: str
+    model_uri: str | None
+    url: str
+
+
+class Spending(BaseModel):
+    """What a sweep's instances have done and cost so far."""
+
+    on: str
+    launches: int
+    running: int
+    interruptions: int
+    cost_usd: float
+    hours: float
+    image: str | None
+
+
+class SweepResult(BaseModel):
+    """How a sweep stands after its latest run. Fields that earlier versions did not write have defaults."""
+
+    format: Literal[1] = 1
+    status: Status
+    error: str | None = None
+    metric: str
+    classes: list[str]
+    data: DataCounts
+    trials: list[TrialSummary]
+    best: Winner | BestTrial | None = Field(union_mode="left_to_right")
+    mlflow: MlflowLinks | None = None
+    cloud: Spending | None = None
+    model: ServedModel | None = None
+
+    @property
+    def winner(self) -> Winner | None:
+        """The best trial, if it has been tested."""
+        return self.best if isinstance(self.best, Winner) else None
+
+    def as_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def as_bytes(self) -> bytes:
+        return self.model_dump_json(indent=1, ensure_ascii=True).encode()

@@ -1,0 +1,201 @@
+"""Reading and writing the sweep folder, which is the only truth about a sweep."""
+
+import hashlib
+import json
+import threading
+import time
+import uuid
+from functools import cached_property
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import ValidationError
+
+from spotsweep import __version__
+from spotsweep.data.dataset import Manifest
+from spotsweep.errors import BadInput
+from spotsweep.formatting import counted
+from spotsweep.scoring.objective import Objective
+from spotsweep.spec.recipe import Recipe
+from spotsweep.spec.resolve import ResolvedRecipe, resolve
+from spotsweep.spec.spec import Spec
+from spotsweep.state import keys
+from spotsweep.state.cancel import is_cancelled, request_cancel
+from spotsweep.state.published import read_result
+from spotsweep.state.records import Final, FinalKind, FinalOutcome, SweepMetadata, Trial
+from spotsweep.state.result import SweepResult
+from spotsweep.store import Store, put_many, read, read_many
+
+if TYPE_CHECKING:
+    from spotsweep.data.prepare import PreparedData
+
+RETRAIN_SEEDS = 3
+RUNNERS_UP = 5  # The trials that the report compares with the winner.
+
+
+def holds_sweep(store: Store) -> bool:
+    """Whether a sweep has begun in this folder."""
+    return store.get(keys.METADATA) is not None
+
+
+def save_files(store: Store, files: dict[str, bytes]) -> None:
+    """Put the user's code, or pretrained weights, where the workers will look for them."""
+    put_many(store, {keys.file(name): contents for name, contents in files.items()})
+
+
+def _read_metadata(store: Store) -> SweepMetadata:
+    if (stored := store.get(keys.METADATA)) is None:
+        raise BadInput(f"{store.url} holds no sweep. Give the folder that `spotsweep run` wrote.")
+    try:
+        return SweepMetadata.model_validate_json(stored)
+    except ValidationError as invalid:
+        found = next((error["input"] for error in invalid.errors() if error["loc"] == ("format",)), None)
+    if isinstance(found, int):
+        raise BadInput(f"{store.url} has format {found}, from a later spotsweep. Upgrade to open it.")
+    raise BadInput(f"{store.url}/{keys.METADATA} is damaged, or spotsweep did not write it.")
+
+
+class Sweep:
+    """A sweep that has begun. Any number of processes can have the same one open."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.metadata = _read_metadata(store)
+        self.spec = Spec(self.metadata.spec)
+        self._lock = threading.Lock()
+        summary = json.loads(store.get(keys.TRIALS_SUMMARY) or "{}")
+        self._known = {key: (version, self._parse_trial(record)) for key, (version, record) in summary.items()}
+
+    @classmethod
+    def begin(cls, store: Store, spec: Spec, data: "PreparedData", code: dict[str, bytes]) -> Self:
+        """Start a sweep, or reopen the same one. `code` holds the user's files."""
+        metadata = SweepMetadata(
+            id=uuid.uuid4().hex,
+            created=time.time(),
+            version=__version__,
+            spec=spec.tree,
+            files={name: hashlib.sha256(contents).hexdigest() for name, contents in code.items()},
+            data=data.summary,
+            objective=Objective.of(spec.config, data.summary),
+        )
+        if holds_sweep(store):
+            earlier = cls(store)
+            earlier._refuse_changes(spec, metadata, data.manifest)
+            metadata = earlier.metadata.model_copy(update={"spec": spec.tree})
+        else:
+            store.put(keys.MANIFEST, data.manifest.model_dump_json().encode())
+            save_files(store, code)
+        store.put(keys.METADATA, metadata.model_dump_json(indent=1).encode())
+        return cls(store)
+
+    def _differences(self, spec: Spec, metadata: SweepMetadata, manifest: Manifest) -> list[str]:
+        was = self.spec.identity
+        now = spec.identity
+        lines = [f"{key}: was {was.get(key)}, now {now.get(key)}" for key in was | now if was.get(key) != now.get(key)]
+        changed_files = dict(self.metadata.files.items() ^ metadata.files.items())
+        lines += [f"{name.partition('/')[2]} has changed" for name in changed_files]
+        if metadata.data.hash != self.metadata.data.hash:
+            lines.append(f"the data has changed: {self.manifest.describe_change(manifest)}")
+        return lines
+
+    def _refuse_changes(self, spec: Spec, metadata: SweepMetadata, manifest: Manifest) -> None:
+        if lines := self._differences(spec, metadata, manifest):
+            listed = "".join(f"\n  {line}" for line in lines)
+            raise BadInput(f"{self.store.url} holds another sweep. Undo the change, or choose another --out.{listed}")
+        begun = max(self.trials(), default=-1) + 1
+        if begun > len(spec.plan):
+            raise BadInput(f"search.trials: {begun} trials have begun in {self.store.url}. Ask for at least as many.")
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return Manifest.model_validate_json(read(self.store, keys.MANIFEST))
+
+    def user_code(self) -> dict[str, bytes]:
+        """The user's files, by their keys."""
+        return {keys.file(name): read(self.store, keys.file(name)) for name in self.metadata.files}
+
+    def resolve(self, recipe: Recipe) -> ResolvedRecipe:
+        """The recipe with the defaults that it gets on this sweep's data."""
+        return resolve(recipe, train_images=sum(self.metadata.data.counts["train"]))
+
+    def _parse_trial(self, record: dict[str, Any]) -> Trial:
+        """Version 0.2 stored a recipe with its defaults left open."""
+        recipe = self.resolve(Recipe.model_validate(record["recipe"]))
+        return Trial.model_validate(record | {"recipe": recipe})
+
+    def trials(self) -> dict[int, Trial]:
+        """The trials that have begun, by number. Only the records that have changed are read again."""
+        with self._lock:
+            versions = self.store.list(keys.TRIALS)
+            stale = [key for key, version in versions.items() if self._known.get(key, ("",))[0] != version]
+            for key, data in zip(stale, read_many(self.store, stale), strict=True):
+                self._known[key] = versions[key], self._parse_trial(json.loads(data))
+            trials = [self._known[key][1] for key in versions]
+        return {trial.number: trial for trial in trials}
+
+    def save(self, trial: Trial) -> None:
+        self.store.put(keys.trial(trial.number), trial.model_dump_json().encode())
+
+    def save_summary(self) -> None:
+        """Store all the trials under one key, so that the next reader need not ask for each."""
+        with self._lock:
+            summary = {key: (version, trial.model_dump(mode="json")) for key, (version, trial) in self._known.items()}
+        self.store.put(keys.TRIALS_SUMMARY, json.dumps(summary).encode())
+
+    def ranked(self, trials: dict[int, Trial], *states: str) -> list[Trial]:
+        """The scored trials in these states, best first."""
+        sign = self.metadata.objective.sign
+        scored = [trial for trial in trials.values() if trial.state in states and trial.score is not None]
+        return sorted(scored, key=lambda trial: (-sign * (trial.score or 0), trial.val_loss, trial.number))
+
+    def prune_logits(self, trials: dict[int, Trial]) -> None:
+        """Keep the validation logits of only those trials that can still be the winner or a runner-up."""
+        leaders = self.ranked(trials, "complete")[: 1 + RUNNERS_UP]
+        for key in self.store.list(keys.LOGITS):
+            trial = trials.get(int(PurePath(key).stem))
+            if trial and trial.state != "running" and trial not in leaders:
+                self.store.delete(key)
+
+    def unfinished(self, trials: dict[int, Trial]) -> list[int]:
+        """The numbers of the planned trials that have not ended."""
+        return [n for n in range(len(self.spec.plan)) if n not in trials or trials[n].state == "running"]
+
+    def progress(self, trials: dict[int, Trial]) -> str:
+        total = len(self.spec.plan)
+        return f"{total - len(self.unfinished(trials))} of {counted(total, 'trial')} done"
+
+    def finals(self, trials: dict[int, Trial]) -> list[Final]:
+        """The networks to score on the test split, if the search ended now."""
+        if not (ranked := self.ranked(trials, "complete")):
+            return []
+        config = self.spec.config
+        finals = [Final(kind=FinalKind.WINNER, index=0, trial=ranked[0])]
+        for index in range(config.evaluate.bagging or 0):
+            finals.append(Final(kind=FinalKind.ENSEMBLE_MEMBER, index=index, trial=ranked[0]))
+        if config.search.compare:
+            seeds = range(max(RETRAIN_SEEDS, config.search.repeats))
+            best_by_group = {trial.group: trial for trial in reversed(ranked)}
+            for _, best in sorted(best_by_group.items()):
+                finals += [Final(kind=FinalKind.RETRAIN, index=index, trial=best) for index in seeds]
+        return finals
+
+    def outcome(self, final: Final) -> FinalOutcome | None:
+        data = self.store.get(keys.final_outcome(final.name))
+        return FinalOutcome.model_validate_json(data) if data else None
+
+    def pending(self, *, wrapping_up: bool = False) -> dict[str, int | Final]:
+        """The tasks that are left, by name: the trials' numbers, and once those are over, the finals."""
+        trials = self.trials()
+        if not wrapping_up and (numbers := self.unfinished(trials)):
+            return {f"trial-{number}": number for number in numbers}
+        stored = self.store.list(keys.FINALS)
+        return {final.name: final for final in self.finals(trials) if keys.final_outcome(final.name) not in stored}
+
+    def cancel(self) -> None:
+        request_cancel(self.store)
+
+    def is_cancelled(self) -> bool:
+        return is_cancelled(self.store)
+
+    def result(self) -> SweepResult | None:
+        return read_result(self.store)

@@ -1,0 +1,233 @@
+"""Training one network, epoch by epoch, in a way that can pause after any step and resume exactly."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spotsweep.hashing import stable_seed
+from spotsweep.spec.data_spec import DataSpec
+from spotsweep.spec.recipe import Augment
+from spotsweep.spec.references import is_file_reference
+from spotsweep.spec.resolve import ResolvedRecipe
+from spotsweep.training import lanes
+from spotsweep.training.device import seed_device, seed_python
+from spotsweep.training.early_stopping import best_epoch, has_stalled, leads_beyond_noise
+from spotsweep.training.epoch import EpochPlan, plan_epoch
+from spotsweep.training.features import Features, can_reuse_features
+from spotsweep.training.graph import GraphedStep
+from spotsweep.training.images import Images, slice_batches, to_float
+from spotsweep.training.network import Network
+from spotsweep.training.optimizers import lr_factor, warmup_steps
+from spotsweep.training.step import TrainStep
+from spotsweep.watchdog import heartbeat
+
+
+@dataclass(frozen=True)
+class TrainingContext:
+    """What all the runs of a worker share."""
+
+    shape: DataSpec
+    train: Images
+    val: Images
+    files: Path  # The user's code and pretrained weights.
+    scratch: Path
+
+
+@dataclass
+class TrainingProgress:
+    step: int = 0  # Within the epoch.
+    loss: float = 0.0  # Summed over the epoch so far.
+    seconds: float = 0.0
+    curve: list[dict[str, float]] = field(default_factory=list)
+    diverged: bool = False
+
+
+class Trainer:
+    """`objective` scores validation logits, higher being better. `rows` picks the training images."""
+
+    def __init__(
+        self,
+        recipe: ResolvedRecipe,
+        context: TrainingContext,
+        seed: int,
+        objective: Callable[[np.ndarray], float],
+        rows: np.ndarray | None = None,
+        log: Callable[[str], None] = print,
+    ) -> None:
+        self._recipe, self._context, self._seed, self._objective = recipe, context, seed, objective
+        self._rows = np.arange(len(context.train)) if rows is None else rows
+        self._device = context.train.device
+        self._has_user_code = is_file_reference(recipe.model.name) or is_file_reference(recipe.optimizer.name)
+        self._seed_generators(seed)
+        self.network = Network(recipe, context.shape, context.files, seed).to(self._device)
+        self._train_features = self._val_features = None
+        if can_reuse_features(self.network, context.train):
+            self._train_features = Features(
+                self.network, context.train, recipe.augment, context.scratch / "features-train"
+            )
+            self._val_features = Features(self.network, context.val, Augment(), context.scratch / "features-val")
+
+        size = recipe.train.batch_size
+        batch_slices = slice_batches(len(self._rows), context.shape.chunk if size == "full" else size)
+        self._plan = EpochPlan(self._train_features or context.train, batch_slices)
+        self._step_sizes = [len(self._rows)] if size == "full" else self._plan.batch_sizes
+        self._steps = len(self._step_sizes)
+        self._train_step = TrainStep(self.network, self._plan, context.files, log)
+        self._log = log
+
+        self.progress = TrainingProgress()
+        self.best_weights: dict[str, Tensor] = {}  # The best epoch's weights; in the end, the last's if it is as good.
+        self.best_logits = torch.empty(0)  # And its validation logits.
+        self._keeps_last = False
+
+    @cached_property
+    def _graphed(self) -> GraphedStep | None:
+        """The step on a batch of the usual size as a CUDA graph, where the recipe and the device allow one."""
+        train, update, size = self._recipe.train, self._train_step.update, self._plan.batch_size
+        stream = lanes.current_stream()
+        if not (stream and train.cuda_graph and update.is_capturable and train.batch_size != "full"):
+            return None
+        step = partial(self._train_step.step, [size], size)
+        return GraphedStep(step, stream, [*self.network.modules(), *update.optimizers], self._log)
+
+    @property
+    def position(self) -> int:
+        return len(self.progress.curve) * self._steps + self.progress.step
+
+    @property
+    def best_epoch(self) -> int:
+        """The kept epoch's index."""
+        curve = self.progress.curve
+        return len(curve) - 1 if self._keeps_last else best_epoch(curve)
+
+    @property
+    def done(self) -> bool:
+        curve, train = self.progress.curve, self._recipe.train
+        if self.progress.diverged or len(curve) >= train.epochs:
+            return True
+        warmup_epochs = math.ceil(warmup_steps(self._recipe.optimizer, self._steps * train.epochs) / self._steps)
+        return train.patience is not None and has_stalled(curve, train.patience, warmup_epochs)
+
+    def run_epoch(self, should_pause: Callable[[], bool]) -> bool:
+        """Train until the epoch ends, and return True, or until asked to pause."""
+        progress, began = self.progress, time.monotonic()
+        loss = self.train_steps(should_pause)
+        lanes.drain()
+        progress.loss = loss.item()
+        progress.diverged = not math.isfinite(progress.loss)
+        progress.seconds += time.monotonic() - began
+        if progress.diverged or progress.step < self._steps:
+            return False
+        return self._validate()
+
+    def train_steps(self, should_pause: Callable[[], bool]) -> Tensor:
+        """Take steps without reading anything back from the device. Returns the epoch's summed loss so far."""
+        self.network.train()
+        if self._graphed:
+            self._graphed.check_attributes()
+        batches = self._load_epoch()
+        self._train_step.loss.fill_(self.progress.loss)
+        while self.progress.step < self._steps:
+            self._seed_generators((self._seed + self.position + 1) * 0x9E3779B1 % 2**32)
+            self._take_step(batches)
+            self.progress.step += 1
+            heartbeat()
+            lanes.count_step()
+            if should_pause():
+                break
+        return self._train_step.loss
+
+    def _take_step(self, batches: Iterator[int]) -> None:
+        if self._recipe.train.batch_size == "full":
+            self._train_step.step(batches, len(self._rows))
+        elif (size := next(batches)) == self._plan.batch_size and self._graphed:
+            self._graphed()
+        else:
+            self._train_step.step([size], size)
+
+    def _load_epoch(self) -> Iterator[int]:
+        epoch = len(self.progress.curve)
+        seed = stable_seed(self._seed, "epoch", epoch)
+        rows, params = plan_epoch(self._recipe, self._context.shape, self._context.train.labels, self._rows, seed)
+        if self._train_features:
+            rows = self._train_features.rows_of(rows, params)
+        lr_factors = [self._lr_factor(epoch * self._steps + step) for step in range(self._steps)]
+        return self._plan.load(rows, params, np.repeat(lr_factors, self._step_sizes), self.progress.step)
+
+    def _seed_generators(self, seed: int) -> None:
+        seed_device(self._device, seed)
+        if self._has_user_code:
+            seed_python(seed)
+
+    def _lr_factor(self, position: int) -> float:
+        return lr_factor(self._recipe.optimizer, position, self._steps * self._recipe.train.epochs)
+
+    @torch.no_grad()
+    def _validate(self) -> bool:
+        progress, val, began = self.progress, self._context.val, time.monotonic()
+        if self._val_features:
+            logits = self.network.eval().classifier()(self._val_features.table).cpu()
+        else:
+            logits = predict(self.network, val, np.arange(len(val)))
+        val_loss = F.cross_entropy(logits, torch.from_numpy(val.labels)).item()
+        if not (logits.isfinite().all() and math.isfinite(val_loss)):
+            progress.diverged = True
+            return False
+        epoch = {
+            "train_loss": progress.loss / len(self._rows),
+            "val_loss": val_loss,
+            "merit": self._objective(logits.numpy()),
+            "lr": self._recipe.optimizer.lr * self._lr_factor(self.position - 1),
+            "seconds": progress.seconds + time.monotonic() - began,
+            "time": time.time(),
+        }
+        self.progress = TrainingProgress(curve=[*progress.curve, epoch])
+        if self.done and self.best_epoch < len(progress.curve):
+            self._keeps_last = not leads_beyond_noise(self.best_logits.numpy(), logits.numpy(), self._objective)
+        if self.best_epoch == len(progress.curve):
+            self.best_weights = {
+                key: value.to("cpu", copy=True) for key, value in self.network.trained().state_dict().items()
+            }
+            self.best_logits = logits
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "progress": asdict(self.progress),
+            "network": self.network.trained().state_dict(),
+            "stepper": self._train_step.update.state_dict(),
+            "kept": self.best_weights,
+            "kept_logits": self.best_logits,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.progress, self.best_weights, self.best_logits = (
+            TrainingProgress(**state["progress"]),
+            state["kept"],
+            state["kept_logits"],
+        )
+        self.network.trained().load_state_dict(state["network"])
+        self._train_step.update.load_state_dict(state["stepper"])
+
+
+@torch.no_grad()
+def predict(network: Network, images: Images, rows: np.ndarray) -> Tensor:
+    """Logits in float32, without noise or augmentation."""
+    network.eval()
+    batch_slices = images.chunks(len(rows))
+    # Written in place: small results kept between large buffers fragment the heap by gigabytes.
+    logits = torch.empty(len(rows), network.shape.classes, device=images.device)
+    for part, pixels in zip(batch_slices, images.batches(rows, batch_slices), strict=True):
+        logits[part] = network(to_float(pixels))
+        heartbeat()
+    lanes.drain()
+    return logits.cpu()

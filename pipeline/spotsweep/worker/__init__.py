@@ -1,0 +1,1 @@
+"""The processes that claim tasks, train them and store the outcome."""

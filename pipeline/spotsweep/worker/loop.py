@@ -1,0 +1,74 @@
+"""The one worker loop: claim a task, work on it from its checkpoint, store what came of it, and tell the study."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+
+from spotsweep.data.dataset import Dataset
+from spotsweep.search.searcher import open_searcher
+from spotsweep.state import keys
+from spotsweep.state.claims import MAX_CRASHES, Claims
+from spotsweep.state.sweep import Sweep
+from spotsweep.store import FolderStore
+from spotsweep.training import lanes
+from spotsweep.training.trainer import TrainingContext
+from spotsweep.watchdog import Watchdog
+from spotsweep.worker.config import WorkerConfig
+from spotsweep.worker.faults import Failed
+from spotsweep.worker.final import FinalTask
+from spotsweep.worker.runner import Paused, TrialRunner, images_of
+from spotsweep.worker.tasks import Task, TaskQueue
+from spotsweep.worker.trial import TrialTask
+
+
+class Worker:
+    """One process's share of a sweep. Each of its lanes calls `work`, and they share the images."""
+
+    def __init__(
+        self, job: WorkerConfig, owner: str, device: torch.device, should_stop: Callable[[], bool], watchdog: Watchdog
+    ) -> None:
+        self._job = job
+        self._should_stop = should_stop
+        self._watchdog = watchdog
+        self.sweep = Sweep(job.open_store())
+        self._searcher = open_searcher(self.sweep, job.storage_url)
+        self._queue = TaskQueue(job, owner, self.sweep, self._searcher, should_stop)
+        self._dataset = Dataset(self.sweep.metadata.data, job.data)
+        train, val = (images_of(self._dataset, split, device) for split in ("train", "val"))
+        self._context = TrainingContext(self._dataset.summary.shape, train, val, job.scratch / keys.FILES, job.scratch)
+
+    def work(self) -> None:
+        """Until told to stop, or until all that is left belongs to other machines."""
+        for task in self._queue:
+            work = self._open(task)
+            try:
+                self._check_crashes(task)
+                with suppress(Paused):
+                    work.work()
+            except Failed as error:
+                work.fail(str(error))
+
+    def _open(self, task: Task) -> TrialTask | FinalTask:
+        runner = TrialRunner(
+            sweep=self.sweep,
+            context=self._context,
+            disk=FolderStore(self._job.disk),
+            watchdog=self._watchdog,
+            should_stop=lambda: self._should_stop() or (task.is_trial and self._job.is_wrapping_up()),
+            is_trial=task.is_trial,
+            allows_graphs=self.sweep.spec.allows_graphs and not task.is_suspect,
+        )
+        if not isinstance(task.subject, int):
+            return FinalTask(task.subject, runner, self._dataset)
+        earlier = self.sweep.trials().get(task.subject) if task.status.attempts else None
+        return TrialTask(task.subject, runner, self._searcher, earlier)
+
+    def _check_crashes(self, task: Task) -> None:
+        """In a lane, the first crash does not count: a neighbour, or the graph, may have caused it."""
+        crashed = task.status.crashed[1:] if lanes.current_stream() else task.status.crashed
+        if len(crashed) >= MAX_CRASHES:
+            how = Claims(self.sweep.store).how_ended(crashed[-1])
+            raise Failed(f"its worker crashed {MAX_CRASHES} times: {how}")
+        if task.is_suspect and lanes.current_stream():
+            print(f"{task.name} was in a process that crashed, and now runs alone and eagerly.", flush=True)

@@ -1,0 +1,50 @@
+"""Filling a machine with workers."""
+
+import gc
+import sys
+from collections import Counter
+from collections.abc import Callable
+from itertools import cycle, islice
+from typing import Literal
+
+import torch._dynamo  # noqa: F401  Every optimizer imports it. Here that happens once, before the fork.
+
+import spotsweep.worker.loop  # noqa: F401  Likewise.
+from spotsweep.state import keys
+from spotsweep.state.sweep import Sweep
+from spotsweep.store import FolderStore, copy_folder
+from spotsweep.training.device import devices
+from spotsweep.worker.config import WorkerConfig
+from spotsweep.worker.pool import Pool, share_of_tasks
+from spotsweep.worker.process import Placement
+from spotsweep.worker.resources import cores, cpu_workers
+
+Ending = Literal["drained", "stopped", "deadline"]
+
+
+def run_machine(job: WorkerConfig, should_stop: Callable[[], bool]) -> Ending:
+    """Call it from a process with one thread: it forks."""
+    sweep = Sweep(job.open_store())
+    job.scratch.mkdir(parents=True, exist_ok=True)
+    copy_folder(sweep.store, FolderStore(job.scratch), keys.FILES)
+    wanted = sweep.spec.config.train.device
+    available = devices("cuda" if job.needs_gpu and wanted == "auto" else wanted)
+    gc.freeze()  # Collections then leave the pages of what was imported shared between the workers.
+    gc.enable()
+    pool = Pool(job, sweep, "fork" if sys.platform == "linux" else "spawn")
+    if not pool.run(place_workers(sweep, available, job.machines), should_stop):
+        return "stopped"
+    return "deadline" if job.is_wrapping_up() else "drained"
+
+
+def place_workers(sweep: Sweep, available: list[str], machines: int) -> list[Placement]:
+    """One process for each GPU, whose lanes share its trials. On any other device, one process for each trial."""
+    search = sweep.spec.config.search
+    if available[0].startswith("cuda"):
+        trials_at_once = search.workers or share_of_tasks(sweep, machines)
+        workers = list(Counter(islice(cycle(available), trials_at_once)).items())
+    else:
+        room = cpu_workers(sweep.metadata.data.size) if available == ["cpu"] else 1
+        workers = [(available[0], 1)] * min(search.workers or room, len(sweep.spec.plan))
+    threads = search.threads or max(1, cores() // len(workers))
+    return [Placement(device, threads, lanes) for device, lanes in workers]

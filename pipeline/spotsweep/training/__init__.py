@@ -1,1 +1,1 @@
-"""Training one network. Needs only torch, NumPy, safetensors, timm and the sweep file's types."""
+"""Training one network. This package needs only torch, NumPy, safetensors, timm and the sweep file's types."""

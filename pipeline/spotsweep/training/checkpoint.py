@@ -9,19 +9,24 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 FORMAT = 1
+CHECKSUM_BYTES = 32
 
 
 def pack(state: Any) -> bytes:
+    """Serialise nested dicts, lists and tuples of tensors and JSON values."""
     tensors: dict[str, Tensor] = {}
 
     def encode(node: Any) -> Any:
         if isinstance(node, Tensor):
-            tensors[name := str(len(tensors))] = node
+            name = str(len(tensors))
+            tensors[name] = node
             return {"tensor": name}
         if isinstance(node, dict):
             return {"dict": [[key, encode(value)] for key, value in node.items()]}
-        if isinstance(node, list | tuple):
-            return {"list" if isinstance(node, list) else "tuple": [encode(value) for value in node]}
+        if isinstance(node, list):
+            return {"list": [encode(value) for value in node]}
+        if isinstance(node, tuple):
+            return {"tuple": [encode(value) for value in node]}
         return node
 
     structure = bytearray(json.dumps({"format": FORMAT, "state": encode(state)}).encode())
@@ -30,8 +35,8 @@ def pack(state: Any) -> bytes:
 
 
 def unpack(data: bytes) -> Any | None:
-    """None when the bytes are damaged."""
-    checksum, payload = data[:32], data[32:]
+    """Return the state that was packed, or None if the bytes are damaged."""
+    checksum, payload = data[:CHECKSUM_BYTES], data[CHECKSUM_BYTES:]
     if hashlib.sha256(payload).digest() != checksum:
         return None
     tensors = load(payload)
@@ -48,17 +53,18 @@ def unpack(data: bytes) -> Any | None:
                 return tuple(decode(value) for value in values)
         return node
 
-    return decode(json.loads(tensors["structure"].numpy().tobytes())["state"])
+    structure = json.loads(tensors["structure"].numpy().tobytes())
+    return decode(structure["state"])
 
 
 def as_safetensors(tensors: dict[str, Tensor]) -> bytes:
-    """Copies first, because safetensors takes neither tied weights nor channels-last."""
+    """Serialise copies of the tensors, because safetensors takes neither tied weights nor channels-last."""
     layout = torch.contiguous_format
     return save({name: tensor.detach().to("cpu", copy=True, memory_format=layout) for name, tensor in tensors.items()})
 
 
 def weights_sha256(tensors: dict[str, Tensor]) -> str:
-    """Of the tensors' bytes, in the order of their names."""
+    """Hash the tensors' bytes, in the order of their names."""
     checksum = hashlib.sha256()
     for name in sorted(tensors):
         checksum.update(tensors[name].flatten().contiguous().view(torch.uint8).numpy().tobytes())

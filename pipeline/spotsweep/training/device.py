@@ -13,35 +13,35 @@ from spotsweep.errors import BadInput
 
 
 def devices(wanted: str) -> list[str]:
-    """Every device of the wanted kind."""
+    """List every device of the wanted kind. `auto` means the first kind that this machine has."""
     found = {
         "cuda": [f"cuda:{index}" for index in range(torch.cuda.device_count())],
         "mps": ["mps"] if torch.backends.mps.is_available() else [],
         "cpu": ["cpu"],
     }
     if wanted == "auto":
-        return next(filter(None, found.values()))
+        return found["cuda"] or found["mps"] or found["cpu"]
     if not found[wanted]:
         raise BadInput(f"train.device: this machine has no usable {wanted} device. Check its driver, or use cpu.")
     return found[wanted]
 
 
 def claim_device(name: str, threads: int) -> torch.device:
-    """Set this process up to train on a device. Raises if it cannot compute."""
+    """Set this process up to train on a device, and raise if the device cannot compute."""
     device = torch.device(name)
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)  # A decayed moment would otherwise slow each step severalfold.
     if device.type == "cuda":
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # Deterministic matrix products need it.
         torch.cuda.set_device(device)
-        torch.backends.cudnn.deterministic = True  # And no autotuning, which can take longer than a trial.
+        torch.backends.cudnn.deterministic = True  # Autotuning stays off: it can take longer than a trial.
         torch.backends.cudnn.allow_tf32 = False  # Scores are measured in the float32 that the served model uses.
     torch.ones(1, device=device).add(1).item()
     return device
 
 
 def free_gpu_memory() -> None:
-    """Let the next run reuse the memory of earlier ones, which reference cycles hold on to."""
+    """Let the next trainer reuse the memory of earlier ones, which reference cycles hold on to."""
     if torch.cuda.is_initialized():
         gc.collect()
 
@@ -58,7 +58,7 @@ def deterministic_kernels() -> Iterator[None]:
 
 
 def half_precision(device: torch.device, suits_cpu: bool) -> torch.dtype | None:
-    """The 16-bit type that speeds this kind of network up on this device, if there is one."""
+    """Return the 16-bit type that speeds this kind of network up on this device, if there is one."""
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     if device.type == "cpu" and suits_cpu and torch.cpu.get_capabilities().get("avx512_bf16"):
@@ -67,7 +67,7 @@ def half_precision(device: torch.device, suits_cpu: bool) -> torch.dtype | None:
 
 
 def seed_device(device: torch.device, seed: int) -> None:
-    """Seed what dropout and noise draw from. Cheap enough for every step, which `torch.manual_seed` is not."""
+    """Seed the generators of dropout and noise. Unlike `torch.manual_seed`, this is cheap enough for every step."""
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)

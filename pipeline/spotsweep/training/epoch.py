@@ -11,16 +11,17 @@ from spotsweep.spec.recipe import Recipe
 from spotsweep.training import augment
 from spotsweep.training.features import Features
 from spotsweep.training.images import Images
-from spotsweep.training.weight_update import rate_type
+from spotsweep.training.weight_update import lr_dtype
 
 
 def plan_epoch(
     recipe: Recipe, shape: DataSpec, labels: np.ndarray, rows: np.ndarray, seed: int
 ) -> tuple[np.ndarray, augment.AugmentParams]:
-    """The order in which `rows` are visited, and each visit's label, weight and augmentation."""
+    """Return the order in which `rows` are visited, and each visit's label, weight and augmentation parameters."""
     random = np.random.default_rng(seed)
-    sizes = np.bincount(labels[rows], minlength=shape.classes)
-    class_weights = len(rows) / (np.count_nonzero(sizes) * sizes.clip(min=1))  # Its mean over the images is 1.
+    class_counts = np.bincount(labels[rows], minlength=shape.classes)
+    # The mean of these weights over the images is 1.
+    class_weights = len(rows) / (np.count_nonzero(class_counts) * class_counts.clip(min=1))
     if recipe.balance == "oversample":
         order = random.choice(rows, len(rows), p=class_weights[labels[rows]] / len(rows))
     else:
@@ -35,7 +36,7 @@ def plan_epoch(
 
 
 class EpochPlan:
-    """What each image of an epoch is trained with, as tensors on the device, and a cursor at the next batch.
+    """Holds what each image of an epoch is trained with, as tensors on the device, and a cursor at the next batch.
 
     A step reads its batch from these and moves the cursor, so a replayed graph needs nothing from the host. A graph
     knows tensors by their address, so they are refilled for each epoch and never replaced.
@@ -45,7 +46,7 @@ class EpochPlan:
         self.device = inputs.device
         self.batch_sizes = [batch.stop - batch.start for batch in batch_slices]
         self.batch_size = self.batch_sizes[0]  # All but the last batch have it.
-        self.lr_factor = 0.0  # Of the batch at the cursor, for an optimizer that takes its rate from the host.
+        self.lr_factor = 0.0  # At the cursor, for an optimizer that takes its learning rate from the host.
         self._inputs = inputs
         self._batch_slices = batch_slices
         self._columns: dict[str, Tensor] = {}
@@ -57,26 +58,29 @@ class EpochPlan:
     ) -> Iterator[int]:
         """Lay an epoch out. Each item of the iterator gets one batch ready for `next_batch`, and is its size."""
         columns = {name: torch.from_numpy(values) for name, values in (params | {"row": rows}).items()}
-        columns["lr_factor"] = torch.from_numpy(lr_factors).to(rate_type(self.device))
+        columns["lr_factor"] = torch.from_numpy(lr_factors).to(lr_dtype(self.device))
         for name, values in columns.items():
             if name not in self._columns:
                 self._columns[name] = torch.empty_like(values, device=self.device)
             self._columns[name].copy_(values)
         remaining = self._batch_slices[first_batch:]
-        torch.arange(remaining[0].start, remaining[0].start + len(self._cursor), out=self._cursor)
+        start = remaining[0].start
+        torch.arange(start, start + len(self._cursor), out=self._cursor)
         return self._stage(rows, lr_factors, remaining)
 
     def next_batch(self, size: int) -> tuple[Tensor, dict[str, Tensor]]:
-        """The inputs at the cursor, with each one's label and augmentation parameters. The cursor moves past them."""
+        """Return the inputs at the cursor, with their labels and augmentation parameters, and move the cursor on."""
         positions = self._cursor[:size]
         params = {name: values.index_select(0, positions) for name, values in self._columns.items()}
         rows = params.pop("row")
         self._cursor += size
-        return self._inputs.gather(rows) if self._streamed is None else self._streamed[:size], params
+        inputs = self._inputs.gather(rows) if self._streamed is None else self._streamed[:size]
+        return inputs, params
 
     def _stage(self, rows: np.ndarray, lr_factors: np.ndarray, batch_slices: list[slice]) -> Iterator[int]:
-        inputs = self._inputs
-        arriving = inputs.batches(rows, batch_slices) if isinstance(inputs, Images) and not inputs.is_resident else None
+        arriving = None
+        if isinstance(self._inputs, Images) and not self._inputs.is_resident:
+            arriving = self._inputs.batches(rows, batch_slices)
         for batch in batch_slices:
             if arriving:
                 self._receive(next(arriving))

@@ -23,6 +23,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 class FromPixels(nn.Module):
+    """Wraps a network so that it takes uint8 (image, height, width, channel) pixels."""
+
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
@@ -33,20 +35,25 @@ class FromPixels(nn.Module):
 
 
 class PoolingBySlices(TorchFunctionMode):
-    """The exporter takes adaptive pooling only where the output's size divides the input's. Slices always export."""
+    """Computes adaptive pooling from slices, which always export.
+
+    The exporter takes adaptive pooling itself only where the output's size divides the input's.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        kind = re.fullmatch(r"_?adaptive_(avg|max)_pool(\d)d", getattr(func, "__name__", ""))
-        if kind is None:
+        pooling = re.fullmatch(r"_?adaptive_(avg|max)_pool(\d)d", getattr(func, "__name__", ""))
+        if pooling is None:
             return func(*args, **kwargs)
-        values, size = args[0], args[1] if len(args) > 1 else kwargs["output_size"]
-        sizes = size if isinstance(size, Sequence) else [size] * int(kind[2])
-        if all(each == 1 for each in sizes):
+        kind, dimensions = pooling.groups()
+        values = args[0]
+        size = args[1] if len(args) > 1 else kwargs["output_size"]
+        sizes = size if isinstance(size, Sequence) else [size] * int(dimensions)
+        if all(cells == 1 for cells in sizes):
             return func(*args, **kwargs)
         for axis, cells in enumerate(sizes, -len(sizes)):
             if cells is not None:
-                values = _pool(values, axis, int(cells), torch.mean if kind[1] == "avg" else torch.amax)
+                values = _pool(values, axis, int(cells), torch.mean if kind == "avg" else torch.amax)
         return values
 
 
@@ -59,28 +66,41 @@ def _pool(values: Tensor, axis: int, cells: int, reduce: Callable[..., Tensor]) 
 
 
 def to_onnx(network: Network) -> bytes:
-    """Moves the network to the CPU. Raises unless the export agrees with it, on another batch than was traced."""
+    """Move the network to the CPU and export it.
+
+    This raises unless the export agrees with the network on another batch than the one that was traced.
+    """
     import onnxruntime
 
-    if (size := sum(tensor.nbytes for tensor in network.parameters())) >= MAX_BYTES:
+    size = sum(tensor.nbytes for tensor in network.parameters())
+    if size >= MAX_BYTES:
         raise ValueError(f"its weights take {size / 2**30:.1f} GiB, and an ONNX file holds {MAX_BYTES / 2**30:g}")
-    module, file, shape = FromPixels(network).cpu().eval(), io.BytesIO(), network.shape
+    module = FromPixels(network).cpu().eval()
+    shape = network.shape
     pixels = np.random.default_rng(0).integers(256, size=(5, *shape.size, shape.channels), dtype=np.uint8)
+    traced_batch, checked_batch = pixels[:2], pixels[2:]
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        # The TorchScript exporter, because the torch.export one takes seconds to import and trace.
-        torch.onnx.export(
-            module,
-            (torch.from_numpy(pixels[:2]),),
-            file,  # type: ignore[arg-type]
-            dynamo=False,
-            input_names=["pixels"],
-            output_names=["logits"],
-            dynamic_axes={"pixels": {0: "batch"}, "logits": {0: "batch"}},
-        )
-        expected = module(torch.from_numpy(pixels[2:])).numpy()
+        onnx = _trace(module, traced_batch)
+        expected = module(torch.from_numpy(checked_batch)).numpy()
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    (logits,) = onnxruntime.InferenceSession(file.getvalue(), options).run(None, {"pixels": pixels[2:]})
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4  # Fatal errors only.
+    (logits,) = onnxruntime.InferenceSession(onnx, options).run(None, {"pixels": checked_batch})
     if logits.shape != expected.shape or not np.allclose(logits, expected, atol=1e-3 * (1 + np.abs(expected).max())):
         raise RuntimeError("the export gives other logits than the model")
+    return onnx
+
+
+def _trace(module: FromPixels, pixels: np.ndarray) -> bytes:
+    """Export with the TorchScript exporter, because the torch.export one takes seconds to import and trace."""
+    file = io.BytesIO()
+    torch.onnx.export(
+        module,
+        (torch.from_numpy(pixels),),
+        file,  # type: ignore[arg-type]
+        dynamo=False,
+        input_names=["pixels"],
+        output_names=["logits"],
+        dynamic_axes={"pixels": {0: "batch"}, "logits": {0: "batch"}},
+    )
     return file.getvalue()

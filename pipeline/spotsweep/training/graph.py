@@ -27,7 +27,7 @@ class GraphedStep:
         self._stream = stream
         self._owners = owners
         self._log = log
-        self._attributes: Attributes | None = None
+        self._attributes: AttributeSnapshot | None = None
         self._next_call = self._warm_up
 
     def __call__(self) -> None:
@@ -35,7 +35,7 @@ class GraphedStep:
 
     def check_attributes(self) -> None:
         """Go back to eager steps if an attribute has changed since the watched step began."""
-        if self._attributes and self._attributes != Attributes(self._owners):
+        if self._attributes and self._attributes != AttributeSnapshot(self._owners):
             self._run_eagerly("changes its own Python attributes")
 
     def _warm_up(self) -> None:
@@ -45,7 +45,7 @@ class GraphedStep:
 
     def _watch(self) -> None:
         self._next_call = self._capture
-        self._attributes = Attributes(self._owners)
+        self._attributes = AttributeSnapshot(self._owners)
         generators = _host_generators()
         if self._stream.waits_during(self._step):
             self._run_eagerly("waits for the GPU")
@@ -69,8 +69,8 @@ class GraphedStep:
         self._attributes = None
 
 
-class Attributes(pickle.Pickler):
-    """A snapshot of some objects' attributes, for comparing. Tensors, layers and functions count by their identity."""
+class AttributeSnapshot(pickle.Pickler):
+    """Records some objects' attributes for comparison. Tensors, layers and functions count by their identity."""
 
     def __init__(self, owners: Iterable[object]) -> None:
         self._pickled = io.BytesIO()
@@ -78,9 +78,10 @@ class Attributes(pickle.Pickler):
         self._alive: list[object] = []  # So that no other object can take over an identity.
         for owner in owners:
             for name, value in vars(owner).items():
-                if not (isinstance(value, dict) and not value):  # Each layer has a dozen of these, for hooks.
-                    with suppress(Exception):  # Such as a lock or an open file.
-                        self.dump((name, value))
+                if isinstance(value, dict) and not value:  # Each layer has a dozen empty dicts, for hooks.
+                    continue
+                with suppress(Exception):  # Some values cannot be pickled, such as a lock or an open file.
+                    self.dump((name, value))
 
     def persistent_id(self, value: object) -> str | None:
         if not (isinstance(value, Tensor) or callable(value)):
@@ -91,8 +92,9 @@ class Attributes(pickle.Pickler):
         return str(id(value))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Attributes) and self._pickled.getvalue() == other._pickled.getvalue()
+        return isinstance(other, AttributeSnapshot) and self._pickled.getvalue() == other._pickled.getvalue()
 
 
 def _host_generators() -> bytes:
+    """Return the state of every random generator on the host, in a form that can be compared."""
     return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))

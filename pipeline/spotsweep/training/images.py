@@ -11,20 +11,20 @@ from torch import Tensor
 
 from spotsweep.spec.data_spec import chunk_size
 
-RESIDENT_SHARE = 0.3  # Of the GPU's free memory.
-PREFETCHED = 4
+RESIDENT_SHARE = 0.3  # A split lives on the GPU if it takes less than this share of the free memory.
+PREFETCHED_BATCHES = 4
 
 
 class Images:
-    """One split. It lives on a GPU that has room, and is otherwise read from its memory map, ahead of need."""
+    """Holds one split. It lives on a GPU that has room, and is otherwise prefetched from its memory map."""
 
     def __init__(self, pixels: np.ndarray, labels: np.ndarray, device: torch.device) -> None:
-        self.labels, self.device = np.array(labels), device
+        self.labels = np.array(labels)
+        self.device = device
         with warnings.catch_warnings(action="ignore"):  # The map is read-only, and we only read it.
             self._pixels = torch.from_numpy(pixels)
-        if device.type == "meta" or (
-            device.type == "cuda" and pixels.nbytes < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
-        ):
+        fits_on_gpu = device.type == "cuda" and pixels.nbytes < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
+        if fits_on_gpu or device.type == "meta":
             self._pixels = self._pixels.to(device)
         self.is_resident = self._pixels.device.type == device.type
 
@@ -32,30 +32,31 @@ class Images:
         return len(self.labels)
 
     def gather(self, rows: Tensor) -> Tensor:
-        """These rows of a resident split."""
+        """Return these rows of a split that is resident on the device."""
         return self._pixels.index_select(0, rows)
 
     def chunks(self, count: int) -> list[slice]:
-        """The first `count` images, in slices for a pass that needs no gradients. A GPU needs more to keep it busy."""
+        """Slice the first `count` images for a pass without gradients. A GPU needs larger slices to keep it busy."""
         height, width = self._pixels.shape[1:3]
-        return slice_batches(count, chunk_size((height, width), scale=4 if self.device.type == "cuda" else 1))
+        scale = 4 if self.device.type == "cuda" else 1
+        return slice_batches(count, chunk_size((height, width), scale=scale))
 
     def take(self, rows: np.ndarray) -> Tensor:
-        """As a network takes them."""
+        """Return these rows as the float images that a network takes."""
         (pixels,) = self.batches(rows, [slice(None)])
         return to_float(pixels)
 
     def batches(self, rows: np.ndarray, batch_slices: Sequence[slice]) -> Iterator[Tensor]:
-        """For each slice_batches of `rows`, its images as (image, height, width, channel)."""
+        """Yield the images of each slice of `rows`, as (image, height, width, channel)."""
         indices = torch.from_numpy(rows).to(self._pixels.device)
         if self.is_resident:
-            yield from (self.gather(indices[slice_batches]) for slice_batches in batch_slices)
+            yield from (self.gather(indices[batch]) for batch in batch_slices)
             return
-        with ThreadPoolExecutor(PREFETCHED) as threads:
+        with ThreadPoolExecutor(PREFETCHED_BATCHES) as threads:
             ahead: deque[Future[Tensor]] = deque()
             for index in range(len(batch_slices)):
-                for slice_batches in batch_slices[index + len(ahead) : index + PREFETCHED]:
-                    ahead.append(threads.submit(self._read, indices[slice_batches]))
+                for batch in batch_slices[index + len(ahead) : index + PREFETCHED_BATCHES]:
+                    ahead.append(threads.submit(self._read, indices[batch]))
                 yield ahead.popleft().result().to(self.device, non_blocking=self.device.type == "cuda")
 
     def _read(self, indices: Tensor) -> Tensor:
@@ -64,11 +65,12 @@ class Images:
 
 
 def slice_batches(count: int, size: int) -> list[slice]:
-    """Slices of `size`. A last one of one image, on which batch norm would fail, joins the one before."""
-    starts = list(range(0, count - 1 if size > 1 and count > 1 else count, size))
+    """Return slices of `size`. A last slice of one image, on which batch norm would fail, joins the one before."""
+    start_limit = count - 1 if size > 1 and count > 1 else count
+    starts = list(range(0, start_limit, size))
     return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], count], strict=True)]
 
 
 def to_float(pixels: Tensor) -> Tensor:
-    """(image, channel, height, width) from 0 to 1, still channels-last in memory."""
+    """Convert pixels to (image, channel, height, width) values from 0 to 1, still channels-last in memory."""
     return pixels.permute(0, 3, 1, 2).float().mul_(1 / 255)

@@ -20,9 +20,11 @@ STEPS_PER_TURN = 32
 SECONDS_PER_TURN = 0.02  # On the host.
 QUEUED_SECONDS = 0.1  # On the device. A checkpoint must wait for all that is queued, so slow steps get short turns.
 
+_current: ContextVar["Lane | None"] = ContextVar("lane", default=None)
+
 
 class FairLock:
-    """Threads get it in the order in which they asked. A plain lock would let a busy lane starve the others."""
+    """Threads get this lock in the order in which they asked. A plain lock would let a busy lane starve the others."""
 
     def __init__(self) -> None:
         self._queue: deque[int] = deque()
@@ -40,10 +42,12 @@ class FairLock:
 
 
 class Lane:
+    """One thread's stream and its turns at torch, whose length adapts to how long the device takes over them."""
+
     def __init__(self, stream: Stream, turns: FairLock) -> None:
         self.stream = stream
         self._turns = turns
-        self._last_turns_work = stream.record()
+        self._last_turn_event = stream.record()
         self._steps_per_turn = 1
         self._steps_left = 0
         self._turn_ends_at = 0.0
@@ -62,14 +66,15 @@ class Lane:
         """At the end of a turn, wait only for the turn before it, so that the stream never runs dry."""
         self._steps_left -= 1
         if self._steps_left <= 0 or time.monotonic() > self._turn_ends_at:
-            earlier, self._last_turns_work = self._last_turns_work, self.stream.record()
+            earlier = self._last_turn_event
+            self._last_turn_event = self.stream.record()
             if self.wait_for(earlier) > QUEUED_SECONDS:
                 self._steps_per_turn = max(1, self._steps_per_turn // 2)
             else:
                 self._steps_per_turn = min(STEPS_PER_TURN, 2 * self._steps_per_turn)
 
     def wait_for(self, event: Event) -> float:
-        """Let the other lanes run until the device reaches the event. Returns the seconds that the device took."""
+        """Let the other lanes run until the device reaches the event, and return the seconds that this took."""
         self.end_turn()
         began = time.monotonic()
         try:
@@ -77,9 +82,6 @@ class Lane:
             return time.monotonic() - began
         finally:
             self.begin_turn()
-
-
-_current: ContextVar[Lane | None] = ContextVar("lane", default=None)
 
 
 def run_in_lanes(work: Callable[[], None], count: int, open_stream: Callable[[], Stream]) -> None:
@@ -120,9 +122,10 @@ def current_stream() -> Stream | None:
 def turn() -> Iterator[None]:
     """Hold the turn, as all code must that touches the GPU or a random generator.
 
-    After a DeviceFault the lane keeps it for good, so that no other trial runs, and fails, on a broken device.
+    After a DeviceFault the lane keeps the turn for good, so that no other trial runs, and fails, on a broken device.
     """
-    if (lane := _current.get()) is None:
+    lane = _current.get()
+    if lane is None:
         yield
         return
     lane.begin_turn()

@@ -33,24 +33,56 @@ class LoadedModel:
 
 
 def load_model(model: Model, shape: DataSpec, files: Path, seed: int) -> LoadedModel:
+    """Build a built-in, timm or user's model with initial weights from `seed`, and check that it gives logits."""
     if model.timm_name:
-        return copy.deepcopy(_load_timm_model(model.model_dump_json(), shape.size, shape.classes, files, seed))
+        shared = _load_timm_model(model.model_dump_json(), shape.size, shape.classes, files, seed)
+        return copy.deepcopy(shared)
     torch.default_generator.manual_seed(seed)
     module = built_in(model, shape) if model.name in BUILT_IN_MODELS else _user_model(model, shape, files)
     return _checked(module, torch.zeros(2, shape.channels, *shape.size), shape.classes)
 
 
+@cache
+def user_function(reference: str, files: Path) -> Callable[..., Any]:
+    """Import and return the function that `my_file.py:function` names."""
+    path = files / bundle_path(reference)
+    name = reference.rpartition(":")[2]
+    sys.path.insert(0, str(path.parent))  # For the modules beside it that it imports.
+    package = [str(path.parent)]  # For those that it imports relatively.
+    spec = importlib.util.spec_from_file_location(f"user_{path.parent.name}", path, submodule_search_locations=package)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
+    spec.loader.exec_module(module)
+    if not callable(getattr(module, name, None)):
+        functions = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == spec.name]
+        raise BadInput(f"{reference}: the file has no function {name}. {suggest(name, functions)}")
+    return getattr(module, name)
+
+
+def download_timm_weights(name: str) -> bytes:
+    """Return a timm model's pretrained weights as safetensors."""
+    import timm
+
+    _check_timm_name(name)
+    try:
+        return as_safetensors(timm.create_model(name, pretrained=True).state_dict())
+    except Exception as error:
+        raise SweepError(f"Could not get the pretrained weights of timm/{name}: {error}") from None
+
+
 @lru_cache(maxsize=2)
 def _load_timm_model(model_json: str, size: tuple[int, int], classes: int, files: Path, seed: int) -> LoadedModel:
-    """Trials share their seed, so a process builds this, and reads its pretrained weights, once for all of them."""
+    """Trials share their seed, so a process builds the model, and reads its pretrained weights, only once."""
     torch.default_generator.manual_seed(seed)
-    module = timm_model(Model.model_validate_json(model_json), size, classes, files)
+    module = _create_timm_model(Model.model_validate_json(model_json), size, classes, files)
     return _checked(module, torch.zeros(2, TIMM_CHANNELS, *size), classes)
 
 
 def _user_model(model: Model, shape: DataSpec, files: Path) -> nn.Module:
     size = shape.size[0] if shape.size[0] == shape.size[1] else shape.size
-    module = user_function(model.name, files)(shape.channels, size, shape.classes, **model.args)
+    build = user_function(model.name, files)
+    module = build(shape.channels, size, shape.classes, **model.args)
     if not isinstance(module, nn.Module):
         raise BadInput(f"model.name: {model.name} must return a torch.nn.Module, not {type(module).__name__}.")
     return module
@@ -61,32 +93,19 @@ def _checked(module: nn.Module, images: Tensor, classes: int) -> LoadedModel:
     with strided_widths(module) as widths:
         logits = module.eval()(images)
     wanted = (len(images), classes)
-    if (gave := tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__) != wanted:
-        raise BadInput(f"model.name: for {len(images)} images it must give logits of shape {wanted}, not {gave}.")
+    found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+    if found != wanted:
+        raise BadInput(f"model.name: for {len(images)} images it must give logits of shape {wanted}, not {found}.")
     # oneDNN gives a strided convolution garbage gradients on an input that is one pixel wide.
     return LoadedModel(module, fastest_layout(module, images), suits_cpu_bfloat16=1 not in widths)
 
 
-@cache
-def user_function(reference: str, files: Path) -> Callable[..., Any]:
-    """The function that `my_file.py:function` names."""
-    path, name = files / bundle_path(reference), reference.rpartition(":")[2]
-    sys.path.insert(0, str(path.parent))  # For the modules beside it that it imports.
-    package = [str(path.parent)]  # For those that it imports relatively.
-    spec = importlib.util.spec_from_file_location(f"user_{path.parent.name}", path, submodule_search_locations=package)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    if not callable(getattr(module, name, None)):
-        functions = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == spec.name]
-        raise BadInput(f"{reference}: the file has no function {name}. {suggest(name, functions)}")
-    return getattr(module, name)
-
-
-def timm_model(model: Model, size: tuple[int, int], classes: int, files: Path) -> nn.Module:
+def _create_timm_model(model: Model, size: tuple[int, int], classes: int, files: Path) -> nn.Module:
+    """Build a timm model. Its pretrained weights are read from the sweep's files, and never downloaded."""
     import timm
 
-    _check_timm_name(name := str(model.timm_name))
+    name = str(model.timm_name)
+    _check_timm_name(name)
     weights = {"file": str(files / bundle_path(model.name)), "custom_load": False}
     options: dict[str, Any] = {
         "pretrained": model.is_pretrained,
@@ -104,15 +123,8 @@ def _check_timm_name(name: str) -> None:
     architecture, _, tag = name.partition(".")
     if not timm.is_model(architecture):
         raise BadInput(f"model.name: timm has no {architecture}. {suggest(architecture, timm.list_models())}")
-    if tag and name not in (known := timm.list_pretrained(f"{architecture}.*")):
+    if not tag:
+        return
+    known = timm.list_pretrained(f"{architecture}.*")
+    if name not in known:
         raise BadInput(f"model.name: timm has no {name}. {suggest(name, known)}")
-
-
-def download_timm_weights(name: str) -> bytes:
-    import timm
-
-    _check_timm_name(name)
-    try:
-        return as_safetensors(timm.create_model(name, pretrained=True).state_dict())
-    except Exception as error:
-        raise SweepError(f"Could not get the pretrained weights of timm/{name}: {error}") from None

@@ -1,5 +1,6 @@
 """The built-in models. Their layers are named, so that a penalty can pick them out."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 
@@ -27,7 +28,8 @@ def built_in(model: Model, shape: DataSpec) -> nn.Module:
     """Build the model of a resolved recipe."""
     assert model.depth and model.width and model.activation
     build_layers = {"mlp": _mlp, "cnn": _cnn, "resnet9": _resnet9}[model.name]
-    return nn.Sequential(OrderedDict(build_layers(shape, model.depth, model.width, ACTIVATIONS[model.activation])))
+    layers = build_layers(shape, model.depth, model.width, ACTIVATIONS[model.activation])
+    return nn.Sequential(OrderedDict(layers))
 
 
 def _mlp(shape: DataSpec, depth: int, width: int, activation: Activation) -> Layers:
@@ -42,7 +44,8 @@ def _mlp(shape: DataSpec, depth: int, width: int, activation: Activation) -> Lay
 
 def _cnn(shape: DataSpec, depth: int, width: int, activation: Activation) -> Layers:
     layers: Layers = {}
-    inputs, size = shape.channels, shape.size
+    inputs = shape.channels
+    size = shape.size
     for index in range(depth):
         channels = width * 2 ** min(index, 3)
         pool, size = _halve(size)
@@ -50,7 +53,7 @@ def _cnn(shape: DataSpec, depth: int, width: int, activation: Activation) -> Lay
             *_convolution(inputs, channels, activation, pool), *_convolution(channels, channels, activation)
         )
         inputs = channels
-    window = (-(-size[0] // 8), -(-size[1] // 8))  # At most 8 x 8 cells reach the dense layer.
+    window = (math.ceil(size[0] / 8), math.ceil(size[1] / 8))  # At most 8 x 8 cells reach the dense layer.
     if window != (1, 1):
         layers["pool"] = nn.AvgPool2d(window)
     cells = (size[0] // window[0]) * (size[1] // window[1])
@@ -81,9 +84,12 @@ def _resnet9(shape: DataSpec, depth: int, width: int, activation: Activation) ->
 
 
 class Residual(nn.Module):
+    """Adds the output of two convolutions to their input."""
+
     def __init__(self, channels: int, activation: Activation) -> None:
         super().__init__()
-        first, second = (_convolution(channels, channels, activation) for _ in range(2))
+        first = _convolution(channels, channels, activation)
+        second = _convolution(channels, channels, activation)
         self.branch = nn.Sequential(*first, *second)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -91,7 +97,10 @@ class Residual(nn.Module):
 
 
 def _halve(size: tuple[int, int]) -> tuple[bool, tuple[int, int]]:
-    return (True, (size[0] // 2, size[1] // 2)) if min(size) >= 4 else (False, size)
+    """Return whether feature maps of this size are large enough to pool, and their size afterwards."""
+    if min(size) < 4:
+        return False, size
+    return True, (size[0] // 2, size[1] // 2)
 
 
 def _convolution(inputs: int, outputs: int, activation: Activation, pool: bool = False) -> list[nn.Module]:
@@ -99,4 +108,5 @@ def _convolution(inputs: int, outputs: int, activation: Activation, pool: bool =
     convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
     if inputs > 3:
         nn.init.dirac_(convolution.weight.data[:inputs])  # Starting as the identity trains faster.
-    return [convolution, *[nn.MaxPool2d(2)] * pool, nn.BatchNorm2d(outputs), activation()]
+    pooling = [nn.MaxPool2d(2)] if pool else []
+    return [convolution, *pooling, nn.BatchNorm2d(outputs), activation()]

@@ -1,5 +1,6 @@
 """Any model, with the normalisation and the noise that surround it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from spotsweep.spec.resolve import ResolvedRecipe
 from spotsweep.training.kernels import keep_stem_in_float32
 from spotsweep.training.model_loading import TIMM_CHANNELS, load_model
 
-WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.MultiheadAttention, nn.RNNBase)
+WEIGHT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.MultiheadAttention, nn.RNNBase)
 
 
 class Network(nn.Module):
@@ -24,16 +25,14 @@ class Network(nn.Module):
 
     def __init__(self, recipe: ResolvedRecipe, shape: DataSpec, files: Path, seed: int = 0) -> None:
         super().__init__()
-        self.recipe, self.shape, self.frozen = recipe, shape, recipe.model.freeze == "backbone"
-        built = load_model(recipe.model, shape, files, seed)
-        self.model = built.module
-        self.layout = built.layout
-        self.suits_cpu_bfloat16 = built.suits_cpu_bfloat16
-        mean, std = shape.mean, shape.std
-        if recipe.model.timm_name:  # These take three channels, to which grey images are broadcast.
-            own: Any = self.model.pretrained_cfg
-            copies = TIMM_CHANNELS // shape.channels
-            mean, std = (own["mean"], own["std"]) if recipe.model.is_pretrained else ([*mean] * copies, [*std] * copies)
+        self.recipe = recipe
+        self.shape = shape
+        self.frozen = recipe.model.freeze == "backbone"
+        loaded = load_model(recipe.model, shape, files, seed)
+        self.model = loaded.module
+        self.layout = loaded.layout
+        self.suits_cpu_bfloat16 = loaded.suits_cpu_bfloat16
+        mean, std = self._mean_and_std()
         self.register_buffer("scale", 1 / torch.tensor(std).view(1, -1, 1, 1), persistent=False)
         self.register_buffer("offset", -torch.tensor(mean).view(1, -1, 1, 1) * self.scale, persistent=False)
         if recipe.model.is_pretrained:
@@ -48,7 +47,8 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         regularize = self.recipe.regularize
-        return self.model(self._disturb(self._normalised(images), regularize.input_dropout, regularize.input_noise))
+        inputs = self._disturb(self._normalised(images), regularize.input_dropout, regularize.input_noise)
+        return self.model(inputs)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -56,13 +56,13 @@ class Network(nn.Module):
         return self
 
     def classifier(self) -> nn.Module:
-        """The last layer of a timm model."""
+        """Return the last layer of a timm model."""
         body: Any = self.model
         found = body.get_classifier()
         return nn.ModuleList(found) if isinstance(found, tuple) else found
 
     def weights(self) -> dict[str, nn.Parameter]:
-        """The trained matrices and kernels, without biases, norm layers and embeddings of position."""
+        """Return the trained matrices and kernels, without biases, norm layers and position embeddings."""
         return {
             name: parameter
             for name, parameter in self.model.named_parameters()
@@ -70,8 +70,18 @@ class Network(nn.Module):
         }
 
     def trained(self) -> nn.Module:
-        """The part that training changes."""
+        """Return the part of the model that training changes."""
         return self.classifier() if self.frozen else self.model
+
+    def _mean_and_std(self) -> tuple[Sequence[float], Sequence[float]]:
+        """Return the statistics that normalise each input channel."""
+        if not self.recipe.model.timm_name:
+            return self.shape.mean, self.shape.std
+        if self.recipe.model.is_pretrained:
+            pretrained: Any = self.model.pretrained_cfg
+            return pretrained["mean"], pretrained["std"]
+        copies = TIMM_CHANNELS // self.shape.channels  # Grey images are broadcast to a timm model's three channels.
+        return list(self.shape.mean) * copies, list(self.shape.std) * copies
 
     def _is_exempt(self, name: str) -> bool:
         owner, _, leaf = name.rpartition(".")
@@ -82,9 +92,10 @@ class Network(nn.Module):
         return torch.addcmul(self.offset, images, self.scale).contiguous(memory_format=self.layout)
 
     def _dense_layers(self) -> list[nn.Module]:
+        """Return the layers whose inputs get dropout and hidden noise."""
         if self.recipe.model.timm_name:
-            return [layer for layer in self.classifier().modules() if isinstance(layer, WEIGHTED)]
-        weighted = [layer for layer in self.model.modules() if isinstance(layer, WEIGHTED)]
+            return [layer for layer in self.classifier().modules() if isinstance(layer, WEIGHT_LAYERS)]
+        weighted = [layer for layer in self.model.modules() if isinstance(layer, WEIGHT_LAYERS)]
         if dense := [layer for layer in weighted[1:] if isinstance(layer, nn.Linear)]:
             return list(dense)
         key = "dropout" if self.recipe.regularize.dropout else "hidden_noise"
@@ -94,10 +105,12 @@ class Network(nn.Module):
         return self._disturb(inputs[0], self.recipe.regularize.dropout, self.recipe.regularize.hidden_noise)
 
     def _disturb(self, values: Tensor, dropout: float, noise: float) -> Tensor:
+        """In training, apply Gaussian noise and then dropout."""
         if self.training and noise:
             values = values + noise * torch.randn_like(values)
         if self.training and dropout:
             if self.recipe.regularize.dropout_kind == "gaussian":
-                return values * (1 + (dropout / (1 - dropout)) ** 0.5 * torch.randn_like(values))
+                std = (dropout / (1 - dropout)) ** 0.5
+                return values * (1 + std * torch.randn_like(values))
             return F.dropout(values, dropout)
         return values

@@ -1,7 +1,6 @@
 """Building a recipe's optimizer, and its learning rate over time."""
 
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,10 @@ ParamGroups = list[dict[str, Any]]
 
 
 def build_optimizers(network: Network, files: Path, fused: bool, boost: bool = True) -> list[optim.Optimizer]:
-    """With `boost`, a pretrained model's new classifier gets a higher learning rate than its backbone."""
+    """Build the optimizers that between them train the network.
+
+    With `boost`, a pretrained model's new classifier gets a higher learning rate than its backbone.
+    """
     settings = network.recipe.optimizer
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
     boosted = set(network.classifier().parameters()) if boost and network.recipe.model.is_pretrained else set()
@@ -31,8 +33,9 @@ def build_optimizers(network: Network, files: Path, fused: bool, boost: bool = T
         return [build(group["params"], group["lr"], **settings.args) for group in groups]
 
     weights = set(network.weights().values())
-    decayed = _param_groups([p for p in parameters if p in weights], boosted, settings.lr, settings.weight_decay)
-    others = [p for p in parameters if p not in weights]
+    matrices = [parameter for parameter in parameters if parameter in weights]
+    others = [parameter for parameter in parameters if parameter not in weights]
+    decayed = _param_groups(matrices, boosted, settings.lr, settings.weight_decay)
     if settings.name == "muon":
         muon = Muon(decayed, settings.lr, settings.momentum, settings.weight_decay)
         other_groups = _param_groups(others, boosted, settings.lr * MUON_ADAMW_LR_FACTOR)
@@ -41,25 +44,42 @@ def build_optimizers(network: Network, files: Path, fused: bool, boost: bool = T
     if settings.full_matrix:
         _check_size_for_full_matrix(parameters)
         return [FullMatrix(groups, settings.lr, decay=settings.beta2)]
-    return [BUILDERS[settings.name](groups, settings, fused)]
+    return [_torch_optimizer(groups, settings, fused)]
 
 
 def _param_groups(
     parameters: list[nn.Parameter], boosted: set[nn.Parameter], lr: float, weight_decay: float | None = 0.0
 ) -> ParamGroups:
     by_lr = [
-        ([p for p in parameters if p not in boosted], lr),
-        ([p for p in parameters if p in boosted], lr * CLASSIFIER_LR_FACTOR),
+        ([parameter for parameter in parameters if parameter not in boosted], lr),
+        ([parameter for parameter in parameters if parameter in boosted], lr * CLASSIFIER_LR_FACTOR),
     ]
     return [{"params": members, "lr": lr, "weight_decay": weight_decay} for members, lr in by_lr if members]
 
 
 def _check_size_for_full_matrix(parameters: list[nn.Parameter]) -> None:
-    if (count := sum(parameter.numel() for parameter in parameters)) > FullMatrix.MAX_PARAMETERS:
+    count = sum(parameter.numel() for parameter in parameters)
+    if count > FullMatrix.MAX_PARAMETERS:
         raise BadInput(
             f"optimizer.full_matrix: the model trains {count:,} parameters, and the limit is "
             f"{FullMatrix.MAX_PARAMETERS:,}. Use a smaller model, or remove it."
         )
+
+
+def _torch_optimizer(groups: ParamGroups, settings: recipe.Optimizer, fused: bool) -> optim.Optimizer:
+    beta1: Any = settings.momentum  # A resolved recipe has these wherever its optimizer takes them.
+    beta2: Any = settings.beta2
+    match settings.name:
+        case "sgd" | "momentum" | "nesterov":
+            return _sgd(groups, settings, fused)
+        case "adagrad":
+            return optim.Adagrad(groups, foreach=True)
+        case "rmsprop":
+            return optim.RMSprop(groups, alpha=beta2, foreach=True)
+        case "adam" | "adamw":
+            decoupled = settings.name == "adamw"
+            return optim.Adam(groups, betas=(beta1, beta2), decoupled_weight_decay=decoupled, fused=fused)
+    raise KeyError(settings.name)
 
 
 def _sgd(groups: ParamGroups, settings: recipe.Optimizer, fused: bool) -> optim.Optimizer:
@@ -72,37 +92,22 @@ def _sgd(groups: ParamGroups, settings: recipe.Optimizer, fused: bool) -> optim.
     return sgd
 
 
-def _adam(groups: ParamGroups, settings: recipe.Optimizer, fused: bool) -> optim.Optimizer:
-    betas: Any = (settings.momentum, settings.beta2)
-    return optim.Adam(groups, betas=betas, decoupled_weight_decay=settings.name == "adamw", fused=fused)
-
-
-BUILDERS: dict[str, Callable[[ParamGroups, Any, bool], optim.Optimizer]] = {
-    "sgd": _sgd,
-    "momentum": _sgd,
-    "nesterov": _sgd,
-    "adagrad": lambda groups, settings, fused: optim.Adagrad(groups, foreach=True),
-    "rmsprop": lambda groups, settings, fused: optim.RMSprop(groups, alpha=settings.beta2, foreach=True),
-    "adam": _adam,
-    "adamw": _adam,
-}
-
-
 def warmup_steps(settings: recipe.Optimizer, steps: int) -> int:
     return int(settings.warmup * steps)
 
 
 def lr_factor(settings: recipe.Optimizer, step: int, steps: int) -> float:
-    """The share of the peak rate at a step, counted from 0."""
-    rising = warmup_steps(settings, steps)
-    if step < rising:
-        return (step + 1) / (rising + 1)
-    gone = (step - rising) / (steps - rising)
+    """Return the share of the peak learning rate at a step, counted from 0."""
+    warmup = warmup_steps(settings, steps)
+    if step < warmup:
+        return (step + 1) / (warmup + 1)
+    progress = (step - warmup) / (steps - warmup)
     match settings.schedule:
         case "linear":
-            return 1 - gone
+            return 1 - progress
         case "cosine":
-            return (1 + math.cos(math.pi * gone)) / 2
+            return (1 + math.cos(math.pi * progress)) / 2
         case "step":
-            return 0.1 ** ((step >= steps / 2) + (step >= steps * 3 / 4))
+            milestones = (steps / 2, steps * 3 / 4)
+            return 0.1 ** sum(step >= milestone for milestone in milestones)
     return 1.0

@@ -13,26 +13,37 @@ from spotsweep.spec.space import is_under
 
 
 def summed_loss(logits: Tensor, params: dict[str, Tensor], smoothing: float) -> Tensor:
-    """Cross entropy against each image's `label`, by its `weight`, shared with its partner's when images are mixed."""
-    logits, labels, weights = logits.float(), params["label"], params.get("weight")
+    """Sum the cross entropy against each image's `label`, times its `weight`.
+
+    An image that was mixed with the one before it takes the share `lam` from its own label, and the rest from that one.
+    """
+    logits = logits.float()
+    labels = params["label"]
+    weights = params.get("weight")
     if weights is None and "lam" not in params:
         return F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
 
     def losses(shift: int) -> Tensor:
-        each = F.cross_entropy(logits, labels.roll(shift), reduction="none", label_smoothing=smoothing)
-        return each if weights is None else each * weights.roll(shift)
+        per_image = F.cross_entropy(logits, labels.roll(shift), reduction="none", label_smoothing=smoothing)
+        return per_image if weights is None else per_image * weights.roll(shift)
 
-    return (losses(1).lerp(losses(0), params["lam"]) if "lam" in params else losses(0)).sum()
+    if "lam" in params:
+        return losses(1).lerp(losses(0), params["lam"]).sum()
+    return losses(0).sum()
 
 
 class WeightRegularizer:
+    """Applies a recipe's L1 and L2 penalties and its weight noise."""
+
     def __init__(self, regularize: Regularize, weights: dict[str, nn.Parameter]) -> None:
-        self._noise, self._weights = regularize.weight_noise, list(weights.values())
-        self._l1, self._l2 = _factors("l1", regularize.l1, weights), _factors("l2", regularize.l2, weights)
+        self._noise = regularize.weight_noise
+        self._weights = list(weights.values())
+        self._l1 = _factors("l1", regularize.l1, weights)
+        self._l2 = _factors("l2", regularize.l2, weights)
 
     @torch.no_grad()
     def add_penalties(self) -> None:
-        """Adds their gradients, which costs far less than differentiating them."""
+        """Add the penalties' gradients to the weights', which costs far less than differentiating the penalties."""
         for weight, factor in self._l1:
             if weight.grad is not None:
                 weight.grad.add_(weight.sign(), alpha=factor)
@@ -42,7 +53,7 @@ class WeightRegularizer:
 
     @contextmanager
     def noise(self) -> Iterator[None]:
-        """Noisy weights for the forward and backward passes; afterwards exactly the clean ones."""
+        """Add noise to the weights for the forward and backward passes, and then restore them exactly."""
         clean = [(weight.data, weight.data.clone()) for weight in self._weights] if self._noise else []
         for values, _ in clean:
             values.add_(torch.randn_like(values), alpha=self._noise)
@@ -54,11 +65,13 @@ class WeightRegularizer:
 def _factors(
     key: str, given: float | dict[str, float], weights: dict[str, nn.Parameter]
 ) -> list[tuple[nn.Parameter, float]]:
+    """Pair each penalised weight with its factor. `given` is one factor for all, or a factor for each named layer."""
     if not isinstance(given, dict):
         return [(weight, given) for weight in weights.values() if given]
     factors: dict[str, float] = {}
     for layer in sorted(given, key=len):  # The most specific name wins.
-        if not (names := [name for name in weights if is_under(name, layer)]):
+        names = [name for name in weights if is_under(name, layer)]
+        if not names:
             layers = dict.fromkeys(name.partition(".")[0] for name in weights)
             raise BadInput(f"regularize.{key}: the model trains no layer called {layer}. {suggest(layer, layers)}")
         factors |= dict.fromkeys(names, given[layer])

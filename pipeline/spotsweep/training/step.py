@@ -28,11 +28,11 @@ class TrainStep:
         self._network = network
         self._plan = plan
         self._log = log
-        self._compiled = compiled(network) if train.compile else network
+        self._compiled = _compile(network) if train.compile else network
         self._parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         self._regularizer = WeightRegularizer(network.recipe.regularize, network.weights())
         self._half = half_precision(plan.device, network.suits_cpu_bfloat16) if train.precision == "mixed" else None
-        self._insists_on_determinism = lanes.current_stream() is not None  # The CPU's kernels need no telling.
+        self._forces_determinism = lanes.current_stream() is not None  # The CPU's kernels are deterministic anyway.
         self.update = WeightUpdate(network, plan.device, files, scales_loss=self._half == torch.float16)
         self.loss = torch.zeros((), device=plan.device)
 
@@ -54,8 +54,11 @@ class TrainStep:
             parameter.grad = None
 
     def _backward_deterministically(self, inputs: Tensor, params: dict[str, Tensor], count: int) -> Tensor:
-        """Torch's `warn_only` mode would not do: under it, attention keeps its nondeterministic kernel."""
-        if self._insists_on_determinism:
+        """Use deterministic kernels, unless the model needs an operation that has none.
+
+        Torch's `warn_only` mode would not do: under it, attention keeps its nondeterministic kernel.
+        """
+        if self._forces_determinism:
             try:
                 with deterministic_kernels():
                     return self._backward(inputs, params, count)
@@ -64,7 +67,7 @@ class TrainStep:
                 if not complaint:
                     raise
             self._log(f"will not repeat or resume bit for bit, because {kernel} has no deterministic kernel.")
-            self._insists_on_determinism = False
+            self._forces_determinism = False
             self._clear_gradients()
         return self._backward(inputs, params, count)
 
@@ -74,7 +77,7 @@ class TrainStep:
         return loss.detach()
 
     def _logits(self, inputs: Tensor, params: dict[str, Tensor]) -> Tensor:
-        """`inputs` are uint8 images, or a frozen backbone's features."""
+        """Run the forward pass on `inputs`, which are uint8 images or a frozen backbone's features."""
         if inputs.dtype != torch.uint8:
             return self._network.classifier()(inputs)
         images = augment.apply(to_float(inputs), params)
@@ -84,13 +87,14 @@ class TrainStep:
             return network(images)
 
 
-def compiled(network: Network) -> Callable[[Tensor], Tensor]:
-    """The network's forward pass, for one batch size. The network itself stays eager, for validation and export."""
-    if not shutil.which(compiler := os.environ.get("CXX", "g++")):
+def _compile(network: Network) -> Callable[[Tensor], Tensor]:
+    """Compile the forward pass for one batch size. The network itself stays eager, for validation and export."""
+    compiler = os.environ.get("CXX", "g++")
+    if not shutil.which(compiler):
         raise MachineFault(f"train.compile needs a C++ compiler, and this machine has no {compiler}. Install it.")
     config = torch._dynamo.config
-    # Trials share compiled code where they can. One without dropout hooks must not lend its code to one with them,
+    # Trials share compiled code where they can. One without dropout hooks must not lend its code to one with them.
     config.skip_nnmodule_hook_guards = False
-    # and whether a trial is compiled at all must not depend on how many others were before it.
+    # Whether a trial is compiled at all must not depend on how many others were before it.
     config.recompile_limit = config.accumulated_recompile_limit = 2 * MAX_TRIALS
     return torch.compile(network, dynamic=False, options={"deterministic": True})

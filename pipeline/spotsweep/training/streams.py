@@ -38,7 +38,7 @@ class Stream(Protocol):
 
 
 class CudaStream:
-    """It becomes the current stream of the thread that makes it."""
+    """A `Stream` on a CUDA device. It becomes the current stream of the thread that makes it."""
 
     def __init__(self, device: torch.device) -> None:
         torch.cuda.set_device(device)
@@ -71,8 +71,10 @@ class CudaStream:
         self._graph = None
 
     def capture(self, step: Step) -> None:
-        """Not with `torch.cuda.graph`, which always waits for every lane and empties the allocator's cache."""
-        if torch.cuda.mem_get_info()[0] < torch.cuda.memory_reserved() - torch.cuda.memory_allocated():
+        """This avoids `torch.cuda.graph`, which always waits for every lane and empties the allocator's cache."""
+        free_bytes, _ = torch.cuda.mem_get_info()
+        cached_bytes = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        if free_bytes < cached_bytes:
             torch.cuda.empty_cache()  # During a capture the allocator cannot give cached blocks back to make room.
         graph = torch.cuda.CUDAGraph()
         pool = self._first_graph.pool() if self._first_graph else None

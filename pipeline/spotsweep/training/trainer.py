@@ -30,10 +30,12 @@ from spotsweep.training.optimizers import lr_factor, warmup_steps
 from spotsweep.training.step import TrainStep
 from spotsweep.watchdog import heartbeat
 
+SEED_MULTIPLIER = 0x9E3779B1  # Multiplicative hashing spreads the seeds of consecutive steps apart.
+
 
 @dataclass(frozen=True)
 class TrainingContext:
-    """What all the runs of a worker share."""
+    """What all the trainers of a worker share."""
 
     shape: DataSpec
     train: Images
@@ -44,6 +46,8 @@ class TrainingContext:
 
 @dataclass
 class TrainingProgress:
+    """How far training has come: the curve of the finished epochs, and the totals of the current one."""
+
     step: int = 0  # Within the epoch.
     loss: float = 0.0  # Summed over the epoch so far.
     seconds: float = 0.0
@@ -52,7 +56,10 @@ class TrainingProgress:
 
 
 class Trainer:
-    """`objective` scores validation logits, higher being better. `rows` picks the training images."""
+    """Trains a recipe's network, and remembers the weights of its best epoch.
+
+    `objective` scores validation logits, higher being better. `rows` picks the training images.
+    """
 
     def __init__(
         self,
@@ -63,18 +70,17 @@ class Trainer:
         rows: np.ndarray | None = None,
         log: Callable[[str], None] = print,
     ) -> None:
-        self._recipe, self._context, self._seed, self._objective = recipe, context, seed, objective
+        self._recipe = recipe
+        self._context = context
+        self._seed = seed
+        self._objective = objective
+        self._log = log
         self._rows = np.arange(len(context.train)) if rows is None else rows
         self._device = context.train.device
         self._has_user_code = is_file_reference(recipe.model.name) or is_file_reference(recipe.optimizer.name)
         self._seed_generators(seed)
         self.network = Network(recipe, context.shape, context.files, seed).to(self._device)
-        self._train_features = self._val_features = None
-        if can_reuse_features(self.network, context.train):
-            self._train_features = Features(
-                self.network, context.train, recipe.augment, context.scratch / "features-train"
-            )
-            self._val_features = Features(self.network, context.val, Augment(), context.scratch / "features-val")
+        self._train_features, self._val_features = self._frozen_features()
 
         size = recipe.train.batch_size
         batch_slices = slice_batches(len(self._rows), context.shape.chunk if size == "full" else size)
@@ -82,44 +88,38 @@ class Trainer:
         self._step_sizes = [len(self._rows)] if size == "full" else self._plan.batch_sizes
         self._steps = len(self._step_sizes)
         self._train_step = TrainStep(self.network, self._plan, context.files, log)
-        self._log = log
 
         self.progress = TrainingProgress()
-        self.best_weights: dict[str, Tensor] = {}  # The best epoch's weights; in the end, the last's if it is as good.
-        self.best_logits = torch.empty(0)  # And its validation logits.
+        self.best_weights: dict[str, Tensor] = {}  # Those of `best_epoch`.
+        self.best_logits = torch.empty(0)  # That epoch's validation logits.
         self._keeps_last = False
-
-    @cached_property
-    def _graphed(self) -> GraphedStep | None:
-        """The step on a batch of the usual size as a CUDA graph, where the recipe and the device allow one."""
-        train, update, size = self._recipe.train, self._train_step.update, self._plan.batch_size
-        stream = lanes.current_stream()
-        if not (stream and train.cuda_graph and update.is_capturable and train.batch_size != "full"):
-            return None
-        step = partial(self._train_step.step, [size], size)
-        return GraphedStep(step, stream, [*self.network.modules(), *update.optimizers], self._log)
 
     @property
     def position(self) -> int:
+        """The number of steps taken so far, over all epochs."""
         return len(self.progress.curve) * self._steps + self.progress.step
 
     @property
     def best_epoch(self) -> int:
-        """The kept epoch's index."""
+        """The best epoch's index. Once training is done, the last epoch counts as best if it is as good."""
         curve = self.progress.curve
         return len(curve) - 1 if self._keeps_last else best_epoch(curve)
 
     @property
     def done(self) -> bool:
-        curve, train = self.progress.curve, self._recipe.train
+        """Whether training has diverged, run all its epochs or stopped early."""
+        curve = self.progress.curve
+        train = self._recipe.train
         if self.progress.diverged or len(curve) >= train.epochs:
             return True
-        warmup_epochs = math.ceil(warmup_steps(self._recipe.optimizer, self._steps * train.epochs) / self._steps)
+        warmup = warmup_steps(self._recipe.optimizer, self._steps * train.epochs)
+        warmup_epochs = math.ceil(warmup / self._steps)
         return train.patience is not None and has_stalled(curve, train.patience, warmup_epochs)
 
     def run_epoch(self, should_pause: Callable[[], bool]) -> bool:
-        """Train until the epoch ends, and return True, or until asked to pause."""
-        progress, began = self.progress, time.monotonic()
+        """Train until the epoch ends or `should_pause` says so. Return True if the epoch ended without diverging."""
+        progress = self.progress
+        began = time.monotonic()
         loss = self.train_steps(should_pause)
         lanes.drain()
         progress.loss = loss.item()
@@ -130,14 +130,15 @@ class Trainer:
         return self._validate()
 
     def train_steps(self, should_pause: Callable[[], bool]) -> Tensor:
-        """Take steps without reading anything back from the device. Returns the epoch's summed loss so far."""
+        """Take steps without reading anything back from the device, and return the epoch's summed loss so far."""
         self.network.train()
         if self._graphed:
             self._graphed.check_attributes()
         batches = self._load_epoch()
         self._train_step.loss.fill_(self.progress.loss)
         while self.progress.step < self._steps:
-            self._seed_generators((self._seed + self.position + 1) * 0x9E3779B1 % 2**32)
+            step_seed = (self._seed + self.position + 1) * SEED_MULTIPLIER % 2**32
+            self._seed_generators(step_seed)
             self._take_step(batches)
             self.progress.step += 1
             heartbeat()
@@ -146,10 +147,50 @@ class Trainer:
                 break
         return self._train_step.loss
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that is needed to resume. Its keys are stored in checkpoints, so they must not change."""
+        return {
+            "progress": asdict(self.progress),
+            "network": self.network.trained().state_dict(),
+            "stepper": self._train_step.update.state_dict(),
+            "kept": self.best_weights,
+            "kept_logits": self.best_logits,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.progress = TrainingProgress(**state["progress"])
+        self.best_weights = state["kept"]
+        self.best_logits = state["kept_logits"]
+        self.network.trained().load_state_dict(state["network"])
+        self._train_step.update.load_state_dict(state["stepper"])
+
+    def _frozen_features(self) -> tuple[Features | None, Features | None]:
+        """Return the backbone's features of the training and validation images, if they can be reused."""
+        context = self._context
+        if not can_reuse_features(self.network, context.train):
+            return None, None
+        train = Features(self.network, context.train, self._recipe.augment, context.scratch / "features-train")
+        val = Features(self.network, context.val, Augment(), context.scratch / "features-val")
+        return train, val
+
+    @cached_property
+    def _graphed(self) -> GraphedStep | None:
+        """The step on a batch of the usual size as a CUDA graph, where the recipe and the device allow one."""
+        train = self._recipe.train
+        update = self._train_step.update
+        size = self._plan.batch_size
+        stream = lanes.current_stream()
+        if not (stream and train.cuda_graph and update.is_capturable and train.batch_size != "full"):
+            return None
+        step = partial(self._train_step.step, [size], size)
+        return GraphedStep(step, stream, [*self.network.modules(), *update.optimizers], self._log)
+
     def _take_step(self, batches: Iterator[int]) -> None:
         if self._recipe.train.batch_size == "full":
             self._train_step.step(batches, len(self._rows))
-        elif (size := next(batches)) == self._plan.batch_size and self._graphed:
+            return
+        size = next(batches)
+        if size == self._plan.batch_size and self._graphed:
             self._graphed()
         else:
             self._train_step.step([size], size)
@@ -173,7 +214,10 @@ class Trainer:
 
     @torch.no_grad()
     def _validate(self) -> bool:
-        progress, val, began = self.progress, self._context.val, time.monotonic()
+        """Score the epoch that has just ended and add it to the curve. Return False if the network has diverged."""
+        progress = self.progress
+        val = self._context.val
+        began = time.monotonic()
         if self._val_features:
             logits = self.network.eval().classifier()(self._val_features.table).cpu()
         else:
@@ -191,43 +235,29 @@ class Trainer:
             "time": time.time(),
         }
         self.progress = TrainingProgress(curve=[*progress.curve, epoch])
-        if self.done and self.best_epoch < len(progress.curve):
-            self._keeps_last = not leads_beyond_noise(self.best_logits.numpy(), logits.numpy(), self._objective)
-        if self.best_epoch == len(progress.curve):
-            self.best_weights = {
-                key: value.to("cpu", copy=True) for key, value in self.network.trained().state_dict().items()
-            }
-            self.best_logits = logits
+        self._update_best(logits)
         return True
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "progress": asdict(self.progress),
-            "network": self.network.trained().state_dict(),
-            "stepper": self._train_step.update.state_dict(),
-            "kept": self.best_weights,
-            "kept_logits": self.best_logits,
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.progress, self.best_weights, self.best_logits = (
-            TrainingProgress(**state["progress"]),
-            state["kept"],
-            state["kept_logits"],
-        )
-        self.network.trained().load_state_dict(state["network"])
-        self._train_step.update.load_state_dict(state["stepper"])
+    def _update_best(self, logits: Tensor) -> None:
+        """Copy the weights if the epoch that gave these validation logits, the latest, is now the best."""
+        latest = len(self.progress.curve) - 1
+        if self.done and self.best_epoch < latest:
+            self._keeps_last = not leads_beyond_noise(self.best_logits.numpy(), logits.numpy(), self._objective)
+        if self.best_epoch == latest:
+            weights = self.network.trained().state_dict()
+            self.best_weights = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
+            self.best_logits = logits
 
 
 @torch.no_grad()
 def predict(network: Network, images: Images, rows: np.ndarray) -> Tensor:
-    """Logits in float32, without noise or augmentation."""
+    """Return the float32 logits of these rows, computed without noise or augmentation."""
     network.eval()
     batch_slices = images.chunks(len(rows))
     # Written in place: small results kept between large buffers fragment the heap by gigabytes.
     logits = torch.empty(len(rows), network.shape.classes, device=images.device)
-    for part, pixels in zip(batch_slices, images.batches(rows, batch_slices), strict=True):
-        logits[part] = network(to_float(pixels))
+    for batch, pixels in zip(batch_slices, images.batches(rows, batch_slices), strict=True):
+        logits[batch] = network(to_float(pixels))
         heartbeat()
     lanes.drain()
     return logits.cpu()

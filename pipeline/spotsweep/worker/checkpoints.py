@@ -1,4 +1,4 @@
-"""When checkpoints are written, where, and which one a run resumes from."""
+"""When checkpoints are written, where, and which one training resumes from."""
 
 import time
 from collections.abc import Callable
@@ -8,16 +8,16 @@ from spotsweep.state import keys
 from spotsweep.store import Store
 from spotsweep.training.checkpoint import unpack
 
-# With time for a step, a validation and the write itself, these keep the losses under 60 s and 5 minutes.
+# With time for a step, a validation and the write itself, these keep the lost work under 60 s and 5 minutes.
 DISK_SECONDS = 45
 REMOTE_SECONDS = 200
 EPOCH_SECONDS = 2  # Shorter epochs are not each worth a checkpoint.
-COST_SHARE = 0.02
-KEPT = 2
+COST_SHARE = 0.02  # The share of the time that checkpoints at the ends of epochs may take.
+KEEP_LAST = 2
 
 
 class Checkpoints:
-    """Those of one run: often to the machine's disk, and less often to the sweep folder if that is elsewhere."""
+    """Saves one trainer's state often to the machine's disk, and less often to the sweep folder if that is remote."""
 
     def __init__(self, name: str, disk: Store, folder: Store, clock: Callable[[], float] = time.monotonic) -> None:
         self._name = name
@@ -28,10 +28,13 @@ class Checkpoints:
         self._cost = 0.0
 
     def load(self) -> Any | None:
-        """The newest state that is whole."""
-        found = [(key, store) for store in self._stores for key in store.list(self._prefix)]
+        """Return the newest state that is whole, if there is one, and delete any damaged ones that are newer."""
+        found: list[tuple[str, Store]] = []
+        for store in self._stores:
+            found += [(key, store) for key in store.list(self._prefix)]
         for key, store in sorted(found, key=lambda pair: pair[0], reverse=True):
-            if (state := unpack(store.get(key) or b"")) is not None:
+            state = unpack(store.get(key) or b"")
+            if state is not None:
                 return state
             print(f"{key} is damaged; going back to the checkpoint before it.", flush=True)
             store.delete(key)
@@ -42,15 +45,19 @@ class Checkpoints:
         return self._clock() - self._saved_at >= min(interval, DISK_SECONDS)
 
     def save(self, position: int, pack_state: Callable[[], bytes], *, everywhere: bool) -> None:
+        """Write a checkpoint to the disk, and to the sweep folder too if `everywhere` or if an upload is due."""
         began = self._clock()
         data = pack_state()
-        if everywhere := everywhere or began - self._uploaded_at >= REMOTE_SECONDS:
+        uploads = everywhere or began - self._uploaded_at >= REMOTE_SECONDS
+        if uploads:
             self._uploaded_at = began
-        for store in self._stores if everywhere else self._stores[:1]:
+        stores = self._stores if uploads else self._stores[:1]
+        for store in stores:
             store.put(keys.checkpoint(self._name, position), data)
-            for key in list(store.list(self._prefix))[:-KEPT]:
+            for key in list(store.list(self._prefix))[:-KEEP_LAST]:
                 store.delete(key)
-        self._saved_at, self._cost = self._clock(), self._clock() - began
+        self._saved_at = self._clock()
+        self._cost = self._clock() - began
 
     def clear(self) -> None:
         for store in self._stores:

@@ -45,7 +45,7 @@ def _fault_behind(error: BaseException) -> DeviceFault | MachineFault | None:
 
 
 def _earlier_fault() -> DeviceFault | None:
-    """A CUDA error comes late, and in any disguise, to whichever trial next uses the GPU. So ask the GPU itself."""
+    """Ask the GPU whether it has failed. A CUDA error comes late, and in any disguise, to the next trial to use it."""
     try:
         lanes.drain()
     except RuntimeError as error:

@@ -20,24 +20,31 @@ from spotsweep.training.curvature import curvature
 from spotsweep.training.device import free_gpu_memory
 from spotsweep.training.export import to_onnx
 from spotsweep.training.network import Network
-from spotsweep.training.trainer import predict
+from spotsweep.training.trainer import Trainer, predict
 from spotsweep.worker.faults import Failed
 from spotsweep.worker.runner import TrialRunner, images_of
 
-MISTAKES = 48
-AUGMENTED = 16
+MAX_MISTAKES = 48
+AUGMENTED_EXAMPLES = 16
 THUMBNAIL_SIDE = 96
-TRAIN_SAMPLE = 200  # At least; otherwise as many as validation has.
+MIN_TRAIN_SAMPLE = 200  # The sample of training images is as large as the validation split, but at least this.
 
 
 class FinalTask:
+    """Tests the winner, a retrain or an ensemble member. All but the winner are trained first."""
+
     def __init__(self, final: Final, runner: TrialRunner, dataset: Dataset) -> None:
-        self._final, self._runner, self._dataset, self._context = final, runner, dataset, runner.context
+        self._final = final
+        self._runner = runner
+        self._dataset = dataset
+        self._context = runner.context
         self._store = runner.sweep.store
 
     def work(self) -> None:
-        if (network := self._network()) is None:
-            return self._end(FinalOutcome(state="diverged"))
+        network = self._network()
+        if network is None:
+            self._end(FinalOutcome(state="diverged"))
+            return
         outcome = FinalOutcome(state="complete")
         with self._runner.computing():
             outputs = self._outputs(network)
@@ -47,16 +54,8 @@ class FinalTask:
             with suppress(Failed), self._runner.computing(), suppress(torch.OutOfMemoryError):
                 outcome.curvature = self._curvature(network)
         if self._final.kind != FinalKind.RETRAIN:
-            with self._runner.computing():
-                weights = as_safetensors(network.model.state_dict())
-            self._store.put(keys.final_weights(self._final.name), weights)
-            try:
-                with self._runner.computing():
-                    onnx = to_onnx(network)
-                self._store.put(keys.final_onnx(self._final.name), onnx)
-            except Failed as error:
-                outcome.export_error = str(error)
-        return self._end(outcome)
+            self._save_model(network, outcome)
+        self._end(outcome)
 
     def fail(self, error: str) -> None:
         self._end(FinalOutcome(state="failed", error=error))
@@ -66,46 +65,60 @@ class FinalTask:
         self._runner.checkpoints(self._final.name).clear()
 
     def _network(self) -> Network | None:
-        final, context, sweep = self._final, self._context, self._runner.sweep
+        """Return the network with its best weights, or None if its training diverged."""
+        final = self._final
+        context = self._context
         if final.kind == FinalKind.WINNER:
-            best_weights = load(read(sweep.store, keys.weights(final.trial.number)))
+            best_weights = load(read(self._store, keys.weights(final.trial.number)))
             with self._runner.computing():
                 free_gpu_memory()
                 network = Network(final.trial.recipe, context.shape, context.files, self._runner.seed(0))
                 network.to(context.train.device)
         else:
-            seed, count = stable_seed(sweep.spec.config.seed, final.kind, final.index), len(context.train)
-            rows = (
-                np.random.default_rng(seed).integers(count, size=count)
-                if final.kind == FinalKind.ENSEMBLE_MEMBER
-                else None
-            )
-            run = self._runner.fit(final.name, final.trial.recipe, seed, rows=rows)
-            if run.progress.diverged:
+            trainer = self._train()
+            if trainer.progress.diverged:
                 return None
-            network, best_weights = run.network, run.best_weights
+            network = trainer.network
+            best_weights = trainer.best_weights
         with self._runner.computing():
             network.trained().load_state_dict(best_weights)
         return network
 
-    def _outputs(self, network: Network) -> dict[str, Tensor]:
-        train, val = self._context.train, self._context.val
-        test = images_of(self._dataset, "test", train.device)
-        counts = {"train": min(len(train), max(len(val), TRAIN_SAMPLE)), "val": len(val), "test": len(test)}
-        splits = {"train": train, "val": val, "test": test}
-        outputs = {name: predict(network, images, np.arange(counts[name])) for name, images in splits.items()}
+    def _train(self) -> Trainer:
+        """Train the recipe from a new seed. An ensemble member trains on a bootstrap sample of the images."""
+        final = self._final
+        seed = stable_seed(self._runner.sweep.spec.config.seed, final.kind, final.index)
+        rows = None
+        if final.kind == FinalKind.ENSEMBLE_MEMBER:
+            count = len(self._context.train)
+            rows = np.random.default_rng(seed).integers(count, size=count)
+        return self._runner.fit(final.name, final.trial.recipe, seed, rows=rows)
 
-        decided = outputs["test"].numpy() + self._runner.scorer_for(network.recipe).rule(outputs["val"].numpy()).bias
-        lead = decided.max(1) - decided[np.arange(len(test)), test.labels]
-        worst = np.argsort(-lead)[: min(MISTAKES, max(1, np.count_nonzero(lead)))]
-        count = min(AUGMENTED, len(train))
-        drawn = augment.draw_params(network.recipe.augment, count, self._context.shape.size, seed=0)
-        params = {kind: torch.from_numpy(values) for kind, values in drawn.items()}
-        return outputs | {
-            "mistake_rows": torch.from_numpy(worst),
-            "mistakes": _thumbnails(test.take(worst).cpu()),
-            "augmented": _thumbnails(augment.apply(train.take(np.arange(count)).cpu(), params)),
+    def _outputs(self, network: Network) -> dict[str, Tensor]:
+        """Return each split's logits, and thumbnails of the worst test mistakes and of augmented training images."""
+        train = self._context.train
+        val = self._context.val
+        test = images_of(self._dataset, "test", train.device)
+        train_sample = min(len(train), max(len(val), MIN_TRAIN_SAMPLE))
+        logits = {
+            "train": predict(network, train, np.arange(train_sample)),
+            "val": predict(network, val, np.arange(len(val))),
+            "test": predict(network, test, np.arange(len(test))),
         }
+        rule = self._runner.scorer_for(network.recipe).rule(logits["val"].numpy())
+        mistake_rows = _worst_mistakes(logits["test"].numpy() + rule.bias, test.labels)
+        return logits | {
+            "mistake_rows": torch.from_numpy(mistake_rows),
+            "mistakes": _thumbnails(test.take(mistake_rows).cpu()),
+            "augmented": _thumbnails(self._augmented_examples(network)),
+        }
+
+    def _augmented_examples(self, network: Network) -> Tensor:
+        train = self._context.train
+        count = min(AUGMENTED_EXAMPLES, len(train))
+        arrays = augment.draw_params(network.recipe.augment, count, self._context.shape.size, seed=0)
+        params = {kind: torch.from_numpy(values) for kind, values in arrays.items()}
+        return augment.apply(train.take(np.arange(count)).cpu(), params)
 
     def _curvature(self, network: Network) -> dict[str, float | None]:
         train = self._context.train
@@ -113,10 +126,31 @@ class FinalTask:
         with sdpa_kernel(SDPBackend.MATH):  # The fast attention kernels have no second derivative.
             logits = network.eval()(train.take(rows))
             loss = F.cross_entropy(logits, torch.from_numpy(train.labels[rows]).to(train.device))
-            return curvature(loss, [p for p in network.parameters() if p.requires_grad]) | {"images": len(rows)}
+            parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+            return curvature(loss, parameters) | {"images": len(rows)}
+
+    def _save_model(self, network: Network, outcome: FinalOutcome) -> None:
+        """Store the weights and the ONNX export. If the export fails, the outcome gets the reason."""
+        with self._runner.computing():
+            weights = as_safetensors(network.model.state_dict())
+        self._store.put(keys.final_weights(self._final.name), weights)
+        try:
+            with self._runner.computing():
+                onnx = to_onnx(network)
+            self._store.put(keys.final_onnx(self._final.name), onnx)
+        except Failed as error:
+            outcome.export_error = str(error)
+
+
+def _worst_mistakes(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return the rows in which a wrong class leads the right one by the most. There is always at least one row."""
+    lead = logits.max(1) - logits[np.arange(len(labels)), labels]
+    count = min(MAX_MISTAKES, max(1, np.count_nonzero(lead)))
+    return np.argsort(-lead)[:count]
 
 
 def _thumbnails(images: Tensor) -> Tensor:
-    if (scale := THUMBNAIL_SIDE / max(images.shape[2:])) < 1:
+    scale = THUMBNAIL_SIDE / max(images.shape[2:])
+    if scale < 1:
         images = F.interpolate(images, [max(1, round(side * scale)) for side in images.shape[2:]], mode="area")
     return (images * 255).round().byte().permute(0, 2, 3, 1)

@@ -1,6 +1,7 @@
-"""The process that is this computer's machine. It imports torch, and the libraries that its arguments name, at once.
+"""The process that trains a sweep on this computer.
 
-Each line of its input is the folder of a dry run, until one holds its orders. It stops when its input closes.
+It imports torch, and the libraries that its arguments name, at once. Each line of its input is the folder of a dry
+run, until one holds the arguments for training. It stops when its input closes.
 """
 
 import gc
@@ -33,7 +34,8 @@ def main() -> None:
         for library in ("spotsweep.worker.main", "onnx", *sys.argv[1:]):  # While the data is prepared.
             importlib.import_module(library)
         while isinstance(message := json.loads(sys.stdin.readline()), str):
-            print(json.dumps({"exit_code": in_a_fork(Path(message))}), file=replies, flush=True)
+            exit_code = in_a_fork(Path(message))
+            print(json.dumps({"exit_code": exit_code}), file=replies, flush=True)
         _train(*message)
     except Exception as error:
         reply = {"error": explain(error), "exit_code": getattr(error, "exit_code", 1)}
@@ -49,7 +51,7 @@ def _train(folder: str, name: str, data: str, wrap_up_at: float, storage_url: st
     with (store.root / keys.log(name)).open("a") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
-    job = WorkerConfig(
+    config = WorkerConfig(
         open_store=partial(FolderStore, folder),
         machine=name,
         data=Path(data),
@@ -59,7 +61,13 @@ def _train(folder: str, name: str, data: str, wrap_up_at: float, storage_url: st
         wrap_up_at=wrap_up_at,
         storage_url=storage_url,
     )
-    run_machine(job, lambda: bool(select.select([sys.stdin], [], [], 0)[0] or is_cancelled(store)))
+    run_machine(config, lambda: _input_has_closed() or is_cancelled(store))
+
+
+def _input_has_closed() -> bool:
+    """Nothing follows the arguments for training, so the input becomes readable only at its end."""
+    readable, _, _ = select.select([sys.stdin], [], [], 0)
+    return bool(readable)
 
 
 if __name__ == "__main__":

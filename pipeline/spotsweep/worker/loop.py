@@ -26,36 +26,43 @@ class Worker:
     """One process's share of a sweep. Each of its lanes calls `work`, and they share the images."""
 
     def __init__(
-        self, job: WorkerConfig, owner: str, device: torch.device, should_stop: Callable[[], bool], watchdog: Watchdog
+        self,
+        config: WorkerConfig,
+        owner: str,
+        device: torch.device,
+        should_stop: Callable[[], bool],
+        watchdog: Watchdog,
     ) -> None:
-        self._job = job
+        self._config = config
         self._should_stop = should_stop
         self._watchdog = watchdog
-        self.sweep = Sweep(job.open_store())
-        self._searcher = open_searcher(self.sweep, job.storage_url)
-        self._queue = TaskQueue(job, owner, self.sweep, self._searcher, should_stop)
-        self._dataset = Dataset(self.sweep.metadata.data, job.data)
-        train, val = (images_of(self._dataset, split, device) for split in ("train", "val"))
-        self._context = TrainingContext(self._dataset.summary.shape, train, val, job.scratch / keys.FILES, job.scratch)
+        self.sweep = Sweep(config.open_store())
+        self._searcher = open_searcher(self.sweep, config.storage_url)
+        self._queue = TaskQueue(config, owner, self.sweep, self._searcher, should_stop)
+        self._dataset = Dataset(self.sweep.metadata.data, config.data)
+        train = images_of(self._dataset, "train", device)
+        val = images_of(self._dataset, "val", device)
+        files = config.scratch / keys.FILES
+        self._context = TrainingContext(self._dataset.summary.shape, train, val, files, config.scratch)
 
     def work(self) -> None:
-        """Until told to stop, or until all that is left belongs to other machines."""
+        """Work on tasks until told to stop, or until all that are left belong to other machines."""
         for task in self._queue:
-            work = self._open(task)
+            opened = self._open(task)
             try:
                 self._check_crashes(task)
                 with suppress(Paused):
-                    work.work()
+                    opened.work()
             except Failed as error:
-                work.fail(str(error))
+                opened.fail(str(error))
 
     def _open(self, task: Task) -> TrialTask | FinalTask:
         runner = TrialRunner(
             sweep=self.sweep,
             context=self._context,
-            disk=FolderStore(self._job.disk),
+            disk=FolderStore(self._config.disk),
             watchdog=self._watchdog,
-            should_stop=lambda: self._should_stop() or (task.is_trial and self._job.is_wrapping_up()),
+            should_stop=lambda: self._should_stop() or (task.is_trial and self._config.is_wrapping_up()),
             is_trial=task.is_trial,
             allows_graphs=self.sweep.spec.allows_graphs and not task.is_suspect,
         )
@@ -65,7 +72,10 @@ class Worker:
         return TrialTask(task.subject, runner, self._searcher, earlier)
 
     def _check_crashes(self, task: Task) -> None:
-        """In a lane, the first crash does not count: a neighbour, or the graph, may have caused it."""
+        """Fail a task that has crashed its worker too often.
+
+        In a lane, the first crash does not count: another lane's trial, or the CUDA graph, may have caused it.
+        """
         crashed = task.status.crashed[1:] if lanes.current_stream() else task.status.crashed
         if len(crashed) >= MAX_CRASHES:
             how = Claims(self.sweep.store).how_ended(crashed[-1])

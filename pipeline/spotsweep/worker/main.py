@@ -22,29 +22,32 @@ from spotsweep.worker.resources import cores, cpu_workers
 Ending = Literal["drained", "stopped", "deadline"]
 
 
-def run_machine(job: WorkerConfig, should_stop: Callable[[], bool]) -> Ending:
-    """Call it from a process with one thread: it forks."""
-    sweep = Sweep(job.open_store())
-    job.scratch.mkdir(parents=True, exist_ok=True)
-    copy_folder(sweep.store, FolderStore(job.scratch), keys.FILES)
+def run_machine(config: WorkerConfig, should_stop: Callable[[], bool]) -> Ending:
+    """Run this machine's workers, and return why they ended. This forks, so call it from a process with one thread."""
+    sweep = Sweep(config.open_store())
+    config.scratch.mkdir(parents=True, exist_ok=True)
+    copy_folder(sweep.store, FolderStore(config.scratch), keys.FILES)
     wanted = sweep.spec.config.train.device
-    available = devices("cuda" if job.needs_gpu and wanted == "auto" else wanted)
+    available = devices("cuda" if config.needs_gpu and wanted == "auto" else wanted)
     gc.freeze()  # Collections then leave the pages of what was imported shared between the workers.
     gc.enable()
-    pool = Pool(job, sweep, "fork" if sys.platform == "linux" else "spawn")
-    if not pool.run(place_workers(sweep, available, job.machines), should_stop):
+    pool = Pool(config, sweep, "fork" if sys.platform == "linux" else "spawn")
+    placements = place_workers(sweep, available, config.machines)
+    if not pool.run(placements, should_stop):
         return "stopped"
-    return "deadline" if job.is_wrapping_up() else "drained"
+    return "deadline" if config.is_wrapping_up() else "drained"
 
 
 def place_workers(sweep: Sweep, available: list[str], machines: int) -> list[Placement]:
-    """One process for each GPU, whose lanes share its trials. On any other device, one process for each trial."""
+    """Plan one process for each GPU, whose lanes share its trials, or on other devices one process for each trial."""
     search = sweep.spec.config.search
     if available[0].startswith("cuda"):
         trials_at_once = search.workers or share_of_tasks(sweep, machines)
-        workers = list(Counter(islice(cycle(available), trials_at_once)).items())
+        lanes_per_gpu = Counter(islice(cycle(available), trials_at_once))
+        workers = list(lanes_per_gpu.items())
     else:
         room = cpu_workers(sweep.metadata.data.size) if available == ["cpu"] else 1
-        workers = [(available[0], 1)] * min(search.workers or room, len(sweep.spec.plan))
+        count = min(search.workers or room, len(sweep.spec.plan))
+        workers = [(available[0], 1)] * count
     threads = search.threads or max(1, cores() // len(workers))
     return [Placement(device, threads, lanes) for device, lanes in workers]

@@ -27,13 +27,15 @@ OVERRUN_SECONDS = 10  # How long a trial may be silent once its time is up, befo
 
 
 def share_of_tasks(sweep: Sweep, sharers: int) -> int:
-    """The most tasks that one machine or GPU should take at once. If it took more, others would stand idle."""
+    """Return the most tasks that one machine or GPU should take at once. If it took more, others would stand idle."""
     tasks = max(len(sweep.pending()), sweep.spec.config.evaluate.bagging or 1)
     return math.ceil(tasks / sharers)
 
 
 @dataclass(frozen=True)
-class Member:
+class WorkerProcess:
+    """The pool's handle on one worker process."""
+
     owner: str
     placement: Placement
     process: BaseProcess
@@ -45,7 +47,7 @@ class Member:
         self.process.join()
 
     def outcome(self) -> Outcome:
-        """Of a process that has ended."""
+        """Return why the process ended. Call this only once it has."""
         with suppress(EOFError):
             if self.outcomes.poll():
                 return self.outcomes.recv()
@@ -55,79 +57,88 @@ class Member:
 
 
 class Pool:
-    def __init__(self, job: WorkerConfig, sweep: Sweep, start_method: str) -> None:
-        self._job = job
+    """Starts a machine's worker processes and supervises them until they end."""
+
+    def __init__(self, config: WorkerConfig, sweep: Sweep, start_method: str) -> None:
+        self._config = config
         self._sweep = sweep
         self._search = sweep.spec.config.search
         self._claims = Claims(sweep.store)
         self._context: Any = multiprocessing.get_context(start_method)
         self._serials = itertools.count()
-        self._members: list[Member] = []
+        self._workers: list[WorkerProcess] = []
         self._idle_crashes = 0
 
     def run(self, placements: list[Placement], should_stop: Callable[[], bool]) -> bool:
-        """Keep a worker at each placement until no work is left, and return True, or until told to stop."""
+        """Keep a worker at each placement. Return True once no work is left, or False if told to stop before that."""
         try:
             for placement in placements:
                 self._start(placement)
-            while self._members and not should_stop():
-                self._tend()
-            return not self._members
+            while self._workers and not should_stop():
+                self._supervise()
+            return not self._workers
         finally:
             self._stop()
 
     def _start(self, placement: Placement) -> None:
-        owner = f"{self._job.machine}.{next(self._serials)}"
+        owner = f"{self._config.machine}.{next(self._serials)}"
         watchdog = Watchdog(MAX_LANES)
         outcomes, sender = self._context.Pipe(duplex=False)
-        arguments = (self._job, owner, placement, watchdog, os.getpid(), sender)
+        arguments = (self._config, owner, placement, watchdog, os.getpid(), sender)
         with sender:
             process = self._context.Process(target=run_worker, args=arguments, name=owner)
             process.start()
-        self._members.append(Member(owner, placement, process, watchdog, outcomes))
+        self._workers.append(WorkerProcess(owner, placement, process, watchdog, outcomes))
 
-    def _tend(self) -> None:
+    def _supervise(self) -> None:
         began = time.monotonic()
-        wait([member.process.sentinel for member in self._members], POLL_SECONDS)
+        wait([worker.process.sentinel for worker in self._workers], POLL_SECONDS)
         waited = min(time.monotonic() - began, 2 * POLL_SECONDS)  # Any longer, and we were suspended.
-        for member in list(self._members):
-            member.watchdog.tick(waited)
-            if member.process.exitcode is not None:
-                self._retire(member, member.outcome())
-            elif member.watchdog.silence() > (limit := 60 * self._search.stall_minutes):
-                member.kill()
-                self._retire(member, Outcome("crashed", f"no progress for {duration(limit)} (search.stall_minutes)"))
-            elif self._job.is_wrapping_up() and member.watchdog.silence(trials_only=True) > OVERRUN_SECONDS:
-                self._cut_short(member)
+        stall_seconds = 60 * self._search.stall_minutes
+        for worker in list(self._workers):
+            worker.watchdog.tick(waited)
+            if worker.process.exitcode is not None:
+                self._retire(worker, worker.outcome())
+            elif worker.watchdog.silence() > stall_seconds:
+                worker.kill()
+                message = f"no progress for {duration(stall_seconds)} (search.stall_minutes)"
+                self._retire(worker, Outcome("crashed", message))
+            elif self._config.is_wrapping_up() and worker.watchdog.silence(trials_only=True) > OVERRUN_SECONDS:
+                self._kill_overrunning(worker)
 
-    def _retire(self, member: Member, outcome: Outcome) -> None:
-        self._members.remove(member)
+    def _retire(self, worker: WorkerProcess, outcome: Outcome) -> None:
+        """Remove a worker that has ended. If it crashed, release its claims and start another."""
+        self._workers.remove(worker)
         if outcome.kind == "drained":
             return
         if outcome.kind == "machine fault":
             raise MachineFault(outcome.message)
-        print(f"worker {member.owner} crashed: {outcome.message}", flush=True)
+        print(f"worker {worker.owner} crashed: {outcome.message}", flush=True)
         pending = self._sweep.pending() | self._sweep.pending(wrapping_up=True)
-        held = sum(status.holder == member.owner for status in self._claims.survey(pending).values())
-        self._claims.declare_ended(member.owner, outcome.message)
-        self._idle_crashes += not held
-        if self._idle_crashes > MAX_CRASHES * (len(self._members) + 1):
-            raise MachineFault(f"Workers keep crashing outside any trial: {outcome.message}")
+        held = sum(status.holder == worker.owner for status in self._claims.survey(pending).values())
+        self._claims.declare_ended(worker.owner, outcome.message)
+        if not held:
+            self._idle_crashes += 1
+        if self._idle_crashes > MAX_CRASHES * (len(self._workers) + 1):
+            raise MachineFault(f"Workers keep crashing while they run no trial: {outcome.message}")
         was_crowded = outcome.kind == "out of memory" and held > 1 and not self._search.workers
-        self._start(replace(member.placement, lanes=held // 2) if was_crowded else member.placement)
+        self._start(replace(worker.placement, lanes=held // 2) if was_crowded else worker.placement)
 
-    def _cut_short(self, member: Member) -> None:
-        """Its trial may only be slow, so this is no crash. A new worker can then test the best trial."""
-        member.kill()
-        self._members.remove(member)
-        print(f"worker {member.owner} was killed, because its time is up and a trial did not pause.", flush=True)
-        self._claims.declare_stopped(member.owner)
-        self._start(member.placement)
+    def _kill_overrunning(self, worker: WorkerProcess) -> None:
+        """Replace a worker whose trial did not pause in time, so that a new worker can test the best trial.
+
+        The trial may only be slow, so this does not count as a crash.
+        """
+        worker.kill()
+        self._workers.remove(worker)
+        print(f"worker {worker.owner} was killed, because its time is up and a trial did not pause.", flush=True)
+        self._claims.declare_stopped(worker.owner)
+        self._start(worker.placement)
 
     def _stop(self) -> None:
-        deadline = time.monotonic() + self._job.grace_seconds
-        for member in self._members:
-            member.process.terminate()
-        for member in self._members:
-            member.process.join(max(0, deadline - time.monotonic()))
-            member.kill()
+        deadline = time.monotonic() + self._config.grace_seconds
+        for worker in self._workers:
+            worker.process.terminate()
+        for worker in self._workers:
+            worker.process.join(max(0, deadline - time.monotonic()))
+            worker.kill()

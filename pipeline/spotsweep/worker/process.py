@@ -1,4 +1,4 @@
-"""A worker process, from its start to its last word to the pool."""
+"""A worker process, from its start to the outcome that it sends to the pool."""
 
 import gc
 import os
@@ -16,6 +16,8 @@ from spotsweep.errors import DeviceFault, OutOfMemory, explain
 from spotsweep.watchdog import Watchdog
 from spotsweep.worker.config import WorkerConfig
 from spotsweep.worker.resources import MAX_LANES, gpu_lanes, keep_freed_memory
+
+MAX_MESSAGE_LENGTH = 2000
 
 
 @dataclass(frozen=True)
@@ -36,22 +38,26 @@ class Outcome:
 
 
 def run_worker(
-    job: WorkerConfig, owner: str, placement: Placement, watchdog: Watchdog, parent: int, pool: Connection
+    config: WorkerConfig, owner: str, placement: Placement, watchdog: Watchdog, parent: int, pool: Connection
 ) -> None:
-    """It stops at SIGTERM, or when its parent has gone. It never returns, since other lanes may be stuck."""
+    """Work until no task is left, SIGTERM comes or the parent has gone.
+
+    This exits the process instead of returning, since other lanes may be stuck.
+    """
     stopping = threading.Event()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches us through the pool.
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
-    threading.Thread(target=_follow_parent, args=(parent, stopping, job.grace_seconds), daemon=True).start()
+    threading.Thread(target=_follow_parent, args=(parent, stopping, config.grace_seconds), daemon=True).start()
     try:
-        _work(job, owner, placement, watchdog, stopping)
-        # If the signal came from outside, the pool must replace us and free our claims.
+        _work(config, owner, placement, watchdog, stopping)
+        # If the signal did not come from the pool, the pool must replace us and free our claims.
         outcome = Outcome("crashed", "it was sent SIGTERM") if stopping.is_set() else Outcome("drained")
     except DeviceFault as fault:
-        outcome = Outcome("out of memory" if isinstance(fault, OutOfMemory) else "crashed", str(fault)[:2000])
+        message = str(fault)[:MAX_MESSAGE_LENGTH]
+        outcome = Outcome("out of memory" if isinstance(fault, OutOfMemory) else "crashed", message)
     except Exception as error:
         traceback.print_exc()
-        outcome = Outcome("machine fault", explain(error)[:2000])
+        outcome = Outcome("machine fault", explain(error)[:MAX_MESSAGE_LENGTH])
     try:
         pool.send(outcome)
         sys.stdout.flush()
@@ -59,7 +65,9 @@ def run_worker(
         os._exit(0)
 
 
-def _work(job: WorkerConfig, owner: str, placement: Placement, watchdog: Watchdog, stopping: threading.Event) -> None:
+def _work(
+    config: WorkerConfig, owner: str, placement: Placement, watchdog: Watchdog, stopping: threading.Event
+) -> None:
     import torch  # Only now: a pool that spawns its workers has no use for it.
 
     from spotsweep.training.device import claim_device
@@ -70,18 +78,21 @@ def _work(job: WorkerConfig, owner: str, placement: Placement, watchdog: Watchdo
     gc.freeze()  # Collections then skip the millions of objects that imports made.
     keep_freed_memory()
     device = claim_device(placement.device, placement.threads)
-    worker = Worker(job, owner, device, stopping.is_set, watchdog)
+    worker = Worker(config, owner, device, stopping.is_set, watchdog)
     if device.type != "cuda":
-        return worker.work()
+        worker.work()
+        return
     torch.cuda.synchronize()  # The images were copied on the default stream.
     count = min(placement.lanes, MAX_LANES)
     if not worker.sweep.spec.config.search.workers:
-        count = min(count, gpu_lanes(worker.sweep.metadata.data.size, torch.cuda.mem_get_info(device)[0]))
-    return run_in_lanes(worker.work, count, partial(CudaStream, device))
+        image_size = worker.sweep.metadata.data.size
+        free_bytes, _ = torch.cuda.mem_get_info(device)
+        count = min(count, gpu_lanes(image_size, free_bytes))
+    run_in_lanes(worker.work, count, partial(CudaStream, device))
 
 
 def _follow_parent(parent: int, stopping: threading.Event, grace_seconds: float) -> None:
-    """An orphan that was stuck in a trial would hold the GPU, and the folder's lock, for ever."""
+    """Exit once the parent has gone. An orphan stuck in a trial would hold the GPU and the folder's lock for ever."""
     while os.getppid() == parent:
         time.sleep(0.1)
     stopping.set()

@@ -1,4 +1,4 @@
-"""Driving a run to its end from its last checkpoint, for trials and finals alike."""
+"""Driving a trainer to its end from its last checkpoint, for trials and finals alike."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ from spotsweep.worker.faults import blaming_the_recipe
 
 
 class Paused(Exception):
-    """The run was asked to stop, and has saved its place."""
+    """Training was asked to stop, and has saved a checkpoint."""
 
 
 def images_of(dataset: Dataset, split: str, device: torch.device) -> Images:
@@ -37,7 +37,7 @@ def images_of(dataset: Dataset, split: str, device: torch.device) -> Images:
 
 @dataclass(frozen=True, kw_only=True)
 class TrialRunner:
-    """What one task trains with."""
+    """Trains the networks of one task, with checkpoints, under the watchdog and in its lane's turns."""
 
     sweep: Sweep
     context: TrainingContext
@@ -48,19 +48,19 @@ class TrialRunner:
     allows_graphs: bool
 
     def scorer_for(self, recipe: ResolvedRecipe) -> Scorer:
-        header = self.sweep.metadata
-        return Scorer(header.objective, header.data.counts["train"], recipe.balance, self.context.val.labels)
+        metadata = self.sweep.metadata
+        return Scorer(metadata.objective, metadata.data.counts["train"], recipe.balance, self.context.val.labels)
 
     def checkpoints(self, name: str) -> Checkpoints:
         return Checkpoints(name, self.disk, self.sweep.store)
 
     def seed(self, repeat: int) -> int:
-        """It is the same for every trial, so that trials differ by their settings alone."""
+        """Return a repeat's seed. It is the same for every trial, so that trials differ by their settings alone."""
         return stable_seed(self.sweep.spec.config.seed, "repeat", repeat)
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        """For all that runs the model or touches the device. Reads and writes of the store stay outside it."""
+        """Wrap all that runs the model or touches the device. Reads and writes of the store must not be wrapped."""
         with lanes.turn(), self.watchdog.watching(is_trial=self.is_trial), blaming_the_recipe():
             yield
 
@@ -74,9 +74,9 @@ class TrialRunner:
         should_prune: Callable[[Trainer], bool] = lambda _: False,
         on_saved: Callable[[Trainer], None] = lambda _: None,
     ) -> Trainer:
-        """The run, once it is done or pruned."""
+        """Train from the last checkpoint until the trainer is done or pruned. If told to stop, raise Paused."""
         checkpoints = self.checkpoints(name)
-        run = self._resume(name, recipe, seed, rows)
+        trainer = self._resume(name, recipe, seed, rows)
 
         def should_pause() -> bool:
             with blaming_the_machine():
@@ -84,30 +84,32 @@ class TrialRunner:
 
         while True:
             with self.computing():
-                ended_epoch = run.run_epoch(should_pause)
-            if run.done or (ended_epoch and should_prune(run)):
-                return run
-            if (stopping := self.should_stop()) or checkpoints.due(at_epoch_end=ended_epoch):
-                checkpoints.save(run.position, partial(self._packed, run), everywhere=stopping)
-                on_saved(run)
+                ended_epoch = trainer.run_epoch(should_pause)
+            if trainer.done or (ended_epoch and should_prune(trainer)):
+                return trainer
+            stopping = self.should_stop()
+            if stopping or checkpoints.due(at_epoch_end=ended_epoch):
+                checkpoints.save(trainer.position, partial(self._packed, trainer), everywhere=stopping)
+                on_saved(trainer)
             if stopping:
                 raise Paused
 
     def _resume(self, name: str, recipe: ResolvedRecipe, seed: int, rows: np.ndarray | None) -> Trainer:
-        def log(news: str) -> None:
-            print(f"{name} {news}", flush=True)
+        def log(message: str) -> None:
+            print(f"{name} {message}", flush=True)
 
         if not self.allows_graphs:
-            recipe = recipe.model_copy(update={"train": recipe.train.model_copy(update={"cuda_graph": False})})
+            eager = recipe.train.model_copy(update={"cuda_graph": False})
+            recipe = recipe.model_copy(update={"train": eager})
         state = self.checkpoints(name).load()
         with self.computing():
             free_gpu_memory()
-            run = Trainer(recipe, self.context, seed, self.scorer_for(recipe).objective_value, rows, log)
+            trainer = Trainer(recipe, self.context, seed, self.scorer_for(recipe).objective_value, rows, log)
             if state:
-                run.load_state_dict(state)
-                log(f"resumes at step {run.position}.")
-        return run
+                trainer.load_state_dict(state)
+                log(f"resumes at step {trainer.position}.")
+        return trainer
 
-    def _packed(self, run: Trainer) -> bytes:
+    def _packed(self, trainer: Trainer) -> bytes:
         with self.computing():
-            return pack(run.state_dict())
+            return pack(trainer.state_dict())

@@ -81,7 +81,7 @@ class Faults:
     idle: str | None = None  # The reason with which every worker ends, having done nothing.
 
 
-class Faulty(Strict):
+class FaultyAws(Strict):
     def __init__(self, simulation):
         super().__init__(simulation.timing, lag=simulation.faults.lag)
         self._simulation = simulation
@@ -102,8 +102,9 @@ class Worker:
         self._simulation, self._ledger, self._claims = simulation, Ledger(simulation.store), Claims(simulation.store)
         self._launch, self._task, self._left = self._ledger.launches()[int(tags["spotsweep:launch"])], None, 0
         luck, faults = simulation.random.random, simulation.faults
-        is_doomed = tags["rehearsal:market"] == "spot" and luck() < faults.reclaim
-        self._reclaim_at, self._has_notice = simulation.now + 400 * luck() if is_doomed else float("inf"), luck() < 0.5
+        will_be_reclaimed = tags["rehearsal:market"] == "spot" and luck() < faults.reclaim
+        self._reclaim_at = simulation.now + 400 * luck() if will_be_reclaimed else float("inf")
+        self._has_notice = luck() < 0.5
         self._hang_at = simulation.now + 600 * luck() if luck() < faults.hang else float("inf")
 
     def _exit(self, reason):
@@ -137,7 +138,9 @@ class Worker:
             simulation.finish(self._task)
             self._task = None
         if self._task is None:
-            free = {task: each for task, each in self._claims.survey(simulation.pending()).items() if not each.holder}
+            free = {
+                task: claim for task, claim in self._claims.survey(simulation.pending()).items() if not claim.holder
+            }
             self._task = next((t for t in free if self._claims.take(t, free[t], f"{self._launch.machine}.0")), None)
             self._left = TRIAL_SECONDS
         return None if self._task else self._exit("drained")
@@ -158,8 +161,8 @@ def deployed():
     return deploy(Aws(session), "spotsweep", {}, {"team": "vision"})[0]
 
 
-class InTurns(Ec2Fleet):
-    """The real thing, which also tells the clock what its threads are."""
+class ClockedFleet(Ec2Fleet):
+    """The real fleet, which also tells the clock what its threads are."""
 
     def __init__(self, simulation, inputs, sweep):
         super().__init__(RehearsalAccount(), simulation.aws, simulation.stack, inputs, sweep)
@@ -173,13 +176,13 @@ class InTurns(Ec2Fleet):
         if threading.current_thread() is threading.main_thread():
             work()
             return
-        was_well = False
+        succeeded = False
         try:
             with self._clock.running(name):
                 work()
-            was_well = True
+            succeeded = True
         finally:
-            if was_well or self._stopping.is_set():  # After the first error, time waits for the controller's `stop`.
+            if succeeded or self._stopping.is_set():  # After the first error, time waits for the controller's `stop`.
                 self._clock.resume()
 
     def stop(self):
@@ -197,9 +200,9 @@ class Simulation:
         self.clock = Clock(lambda: self.now, self.tick)
         self.timing = Timing(poll=TICK, now=lambda: self.now, sleep=self.clock.sleep, wait=self._wait)
         self.store = Memory(f"s3://bucket/sweeps/{seed}", {})
-        self.far_store = Memory(self.store.url, self.store.objects, self.disturb)  # As the controller reaches it.
+        self.controller_store = Memory(self.store.url, self.store.objects, self.disturb)
         self.plain, self.aws = (Aws(SESSION, self.timing) for _ in range(2))
-        self.strict = Faulty(self)
+        self.strict = FaultyAws(self)
         self.plain.client, self.aws.client = client_of, self._strict_client
         self.world = World(self.plain, lambda name, tags, volume: Worker(self, tags))
 
@@ -249,9 +252,9 @@ class Simulation:
         record = {"group": 0, "params": {}, "recipe": resolved(), "started": 0, "threads": 1}
         self.sweep.save(Trial(number=int(task.removeprefix("trial-")), state="pruned", **record))
 
-    def machines(self):
-        """Begin a run as the command does, as far as starting its machines."""
-        cancels = CancelWatch(self.far_store, self.far_store, time.time())
+    def start_fleet(self):
+        """Begin a run as the command does, as far as launching its instances."""
+        cancels = CancelWatch(self.controller_store, self.controller_store, time.time())
         cloud = {"max_cost_usd": self.budget.dollars, "max_hours": self.budget.hours, "tags": {"cost": "a1"}}
         cloud |= {"instances": self.budget.instances, "instance_types": ["g6.xlarge", "g4dn.xlarge"]}
         inputs = copy.copy(self.inputs)
@@ -259,15 +262,15 @@ class Simulation:
         inputs.config = inputs.spec.config
         self.sweep = Sweep.begin(self.store, inputs.spec, inputs.data, {})
         cancels.settle()
-        sweep = Sweep(self.far_store)
-        return sweep, InTurns(self, inputs, sweep)
+        sweep = Sweep(self.controller_store)
+        return sweep, ClockedFleet(self, inputs, sweep)
 
-    def slots(self):
-        """For a test that takes the steps itself."""
-        machines = self.machines()[1]
-        for preparation in machines.preparations().values():
+    def supervisors(self):
+        """Return a new run's supervisors, for a test that takes their steps itself."""
+        _, fleet = self.start_fleet()
+        for preparation in fleet.preparations().values():
             preparation()
-        return [task.args[0] for task in Ec2Fleet.supervisors(machines).values()]
+        return [task.args[0] for task in Ec2Fleet.supervisors(fleet).values()]
 
     def control(self):
         """Run the sweep, and run it again after each death. Returns how it ended."""
@@ -278,7 +281,7 @@ class Simulation:
                 self.is_dead = False
                 for _ in range(self.random.choice([0, 1, 3, 20])):
                     self.tick()
-                if self.cancelled_at and self.store.get("sweep.json"):  # `cancel` itself sees the machines out.
+                if self.cancelled_at and self.store.get("sweep.json"):  # `cancel` itself releases the instances.
                     self.faults.death = 0
                     release_all(launch_context(self.sweep, self.aws, self.stack))
                 if self.cancelled_at:
@@ -287,8 +290,8 @@ class Simulation:
         return self._run()
 
     def _run(self):
-        sweep, machines = self.machines()
-        control(sweep, machines, machines.run_task, check=lambda: None)
+        sweep, fleet = self.start_fleet()
+        control(sweep, fleet, fleet.run_task, check=lambda: None)
         return "finished" if not self.pending() else "cancelled" if self.sweep.is_cancelled() else "budget"
 
     def tick(self, seconds=TICK):
@@ -296,13 +299,13 @@ class Simulation:
         assert self.now < 2e9 + 10**7, "the sweep never ends"
         self.world.tick()
         self.most_at_once = max(self.most_at_once, len(self.world.machines))
-        self.volume_dollars += sum(each["Size"] for each in self.volumes()) * GIB_PRICE * seconds / 3600
+        self.volume_dollars += sum(volume["Size"] for volume in self.volumes()) * GIB_PRICE * seconds / 3600
 
     def volumes(self):
         return [
-            each
-            for each in self.plain.each("ec2", "describe_volumes", "Volumes")
-            if "spotsweep:volume" in tags_of(each)
+            volume
+            for volume in self.plain.each("ec2", "describe_volumes", "Volumes")
+            if "spotsweep:volume" in tags_of(volume)
         ]
 
     def instances(self):
@@ -326,5 +329,6 @@ class Simulation:
         return dollars
 
     def leftovers(self):
-        instances = [each["InstanceId"] for each in reaper.instances(self.plain, self.stack)]
-        return instances + [each["VolumeId"] for each in self.volumes()] + list(deadman.armed(self.plain, self.stack))
+        instances = [instance["InstanceId"] for instance in reaper.instances(self.plain, self.stack)]
+        volumes = [volume["VolumeId"] for volume in self.volumes()]
+        return instances + volumes + list(deadman.armed(self.plain, self.stack))

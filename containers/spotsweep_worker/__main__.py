@@ -26,31 +26,37 @@ CANCEL_POLL_SECONDS = 10
 
 
 def main() -> None:
-    stops: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _: stops.append(number))  # As process 1 we would ignore it.
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder")
-    parser.add_argument("launch", type=int)
-    parser.add_argument("disk", type=Path)
-    parser.add_argument("--gpu", action="store_true", help="fail rather than train on the CPU")
-    arguments = parser.parse_args()
-
-    store, has_notice = S3Store(arguments.folder), every(NOTICE_POLL_SECONDS, Notice(metadata_url()).is_given)
-    ledger, message = Ledger(store), ""
+    signals: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))  # As process 1 we would ignore it.
+    arguments = _parse_arguments()
+    store = S3Store(arguments.folder)
+    has_notice = every(NOTICE_POLL_SECONDS, Notice(metadata_url()).is_given)
+    ledger = Ledger(store)
+    message = ""
     ledger.record(arguments.launch, "booted", time.time())
     try:
         launch = ledger.launches()[arguments.launch]
-        reason = _work(store, launch, arguments.disk, arguments.gpu, lambda: bool(stops) or has_notice())
+        reason = _work(store, launch, arguments.disk, arguments.gpu, lambda: bool(signals) or has_notice())
     except Exception as error:
         traceback.print_exc()
         # Another machine may well not meet the same trouble with its disk or its network.
-        reason, message = "failed" if isinstance(error, BadInput) else "crashed", explain(error)
+        reason = "failed" if isinstance(error, BadInput) else "crashed"
+        message = explain(error)
     if reason == "stopped" and has_notice():
         reason = "reclaimed"
     print(f"The worker has ended: {reason}. {message}", flush=True)
     ledger.record(arguments.launch, "exit", Exit(at=time.time(), reason=reason, message=message))
     sys.stderr.flush()
-    os._exit(bool(message))  # Tearing torch down takes most of a second.
+    os._exit(1 if message else 0)  # Tearing torch down takes most of a second.
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("launch", type=int)
+    parser.add_argument("disk", type=Path)
+    parser.add_argument("--gpu", action="store_true", help="fail rather than train on the CPU")
+    return parser.parse_args()
 
 
 def _work(store: S3Store, launch: Launch, disk: Path, needs_gpu: bool, is_told_to_stop: Callable[[], bool]) -> Reason:
@@ -60,7 +66,8 @@ def _work(store: S3Store, launch: Launch, disk: Path, needs_gpu: bool, is_told_t
     sweep = Sweep(store)
     config = sweep.spec.config
     S3Store(prepared_data(store.bucket, sweep.metadata.data.hash)).download(disk / "data")
-    job = WorkerConfig(
+    storage_url = get_secret(Aws.connect(), config.cloud.stack, sweep.metadata.id) if config.search.storage else None
+    worker_config = WorkerConfig(
         open_store=partial(S3Store, store.url),
         machine=launch.machine,
         data=disk / "data",
@@ -70,15 +77,16 @@ def _work(store: S3Store, launch: Launch, disk: Path, needs_gpu: bool, is_told_t
         wrap_up_at=launch.order.wrap_up_at,
         needs_gpu=needs_gpu,
         machines=config.cloud.instances,
-        storage_url=get_secret(Aws.connect(), config.cloud.stack, sweep.metadata.id) if config.search.storage else None,
+        storage_url=storage_url,
     )
 
     def check_in() -> bool:
+        """Write a heartbeat, and return whether the sweep has been cancelled."""
         Ledger(store).beat(launch.number)
         return sweep.is_cancelled()
 
     is_cancelled = every(CANCEL_POLL_SECONDS, check_in)
-    return run_machine(job, lambda: is_told_to_stop() or is_cancelled())
+    return run_machine(worker_config, lambda: is_told_to_stop() or is_cancelled())
 
 
 if __name__ == "__main__":

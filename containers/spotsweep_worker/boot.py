@@ -19,4 +19,5 @@ def user_data(folder: str, image: str, region: str, launch: int, deadline: float
         "GPU": str(gpu).lower(),
     }
     shebang, _, script = Path(__file__).with_name("boot.sh").read_text().partition("\n")
-    return "\n".join([shebang, *(f"export {name}={shlex.quote(str(value))}" for name, value in values.items()), script])
+    exports = [f"export {name}={shlex.quote(str(value))}" for name, value in values.items()]
+    return "\n".join([shebang, *exports, script])

@@ -6,13 +6,19 @@ import urllib.request
 
 
 def metadata_url() -> str | None:
+    """Return the address of the instance metadata service, or None if the environment disables it."""
+    if url := os.environ.get("SPOTSWEEP_METADATA_URL"):
+        return url
     is_disabled = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
-    return os.environ.get("SPOTSWEEP_METADATA_URL") or (None if is_disabled else "http://169.254.169.254")
+    return None if is_disabled else "http://169.254.169.254"
 
 
 class Notice:
+    """Asks the metadata service whether EC2 has given notice. A request that fails counts as no notice."""
+
     def __init__(self, url: str | None) -> None:
-        self._url, self._token = url, ""
+        self._url = url
+        self._token = ""
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def is_given(self) -> bool:

@@ -1,1 +1,1 @@
-"""The AWS side: the stack, S3, launching and supervising machines, and the rehearsal on moto."""
+"""The AWS side: the stack, S3, launching and supervising instances, and the rehearsal on moto."""

@@ -1,4 +1,4 @@
-"""The way in to an AWS account: its clients, and the time as it passes there."""
+"""An AWS account's clients, and the clock and timeouts that go with them."""
 
 import threading
 import time
@@ -14,18 +14,18 @@ from spotsweep_aws.errors import BadSetup
 
 @dataclass(frozen=True)
 class Timing:
-    """In seconds."""
+    """How long to wait for things on AWS, in seconds, and the clock by which to wait."""
 
     poll: float = 10
     visible: float = 300  # For a new resource to show in replies.
     shortest_launch: float = 600  # Less would all go to booting.
     useful_launch: float = 1800  # The budget is shared out only while each instance gets this long.
     boot: float = 1800  # For the worker to start, pulling the image included.
-    impaired: float = 300  # For a machine that fails its status checks to recover.
-    silent: float = 600  # For a machine's next heartbeat.
-    shutdown: float = 120  # For a machine to save its work and go.
+    impaired: float = 300  # For an instance that fails its status checks to recover.
+    silent: float = 600  # For an instance's next heartbeat.
+    shutdown: float = 120  # For an instance to save its work and go.
     volume_linger: float = 1800  # For a volume to outlive its deadline, so that a relaunch can take it over.
-    capacity: float = 1800  # To wait for some.
+    capacity: float = 1800  # To wait for EC2 to have capacity.
     outage: float = 1800  # To wait for a network that is down.
     now: Callable[[], float] = time.time
     sleep: Callable[[float], None] = time.sleep
@@ -33,8 +33,12 @@ class Timing:
 
 
 class Aws:
+    """Makes and caches the boto3 clients of one account. Threads may share it."""
+
     def __init__(self, session: boto3.Session, timing: Timing | None = None, endpoint: str | None = None) -> None:
-        self.session, self.timing, self._endpoint = session, timing or Timing(), endpoint
+        self.session = session
+        self.timing = timing or Timing()
+        self._endpoint = endpoint
         self._clients: dict[tuple[str, str | None, bool], Any] = {}
         self._lock = threading.Lock()  # Sessions are not thread-safe, though clients are.
 
@@ -49,21 +53,27 @@ class Aws:
         return self.session.region_name
 
     def client(self, service: Any, *, region: str | None = None, retry: bool = True) -> Any:
+        key = (service, region, retry)
         with self._lock:
-            if (key := (service, region, retry)) not in self._clients:
-                config = Config(
-                    retries={"mode": "standard", "total_max_attempts": 8 if retry else 1},
-                    max_pool_connections=64,
-                    connect_timeout=10,
-                    proxies={} if self._endpoint else None,
-                )
-                region = region or (self.session.region_name if service == "s3" else self.region)
-                self._clients[key] = self.session.client(service, region, endpoint_url=self._endpoint, config=config)
+            if key not in self._clients:
+                self._clients[key] = self._new_client(service, region, retry)
             return self._clients[key]
 
+    def _new_client(self, service: Any, region: str | None, retry: bool) -> Any:
+        config = Config(
+            retries={"mode": "standard", "total_max_attempts": 8 if retry else 1},
+            max_pool_connections=64,
+            connect_timeout=10,
+            proxies={} if self._endpoint else None,
+        )
+        if not region:
+            region = self.session.region_name if service == "s3" else self.region  # Only S3 works without one.
+        return self.session.client(service, region, endpoint_url=self._endpoint, config=config)
+
     def each(self, service: str, operation: str, path: str, **request: Any) -> Iterator[Any]:
-        """What a JMESPath finds, over all the pages of a reply."""
-        return filter(None, self.client(service).get_paginator(operation).paginate(**request).search(path))
+        """Iterate over what the JMESPath `path` finds in all the pages of an operation's reply."""
+        pages = self.client(service).get_paginator(operation).paginate(**request)
+        return filter(None, pages.search(path))
 
     def instances(self, **request: Any) -> list[dict[str, Any]]:
         return list(self.each("ec2", "describe_instances", "Reservations[].Instances[]", **request))
@@ -78,4 +88,5 @@ def tags_of(resource: dict[str, Any]) -> dict[str, str]:
 
 
 def tagged(tags: dict[str, str]) -> list[dict[str, Any]]:
+    """Return the EC2 filters that match resources with all of these tags."""
     return [{"Name": f"tag:{key}", "Values": [value]} for key, value in tags.items()]

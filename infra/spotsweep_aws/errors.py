@@ -18,7 +18,7 @@ LOGGED_OUT = (
 
 
 class CloudError(Exception):
-    """Trying again will not help. The message gives the cause."""
+    """Something failed on AWS, and trying again will not help. The message gives the cause."""
 
     exit_code = 1
 
@@ -35,12 +35,13 @@ def code_of(error: BaseException) -> str:
 
 def is_transient(error: BaseException) -> bool:
     if isinstance(error, ClientError):
-        return code_of(error) in THROTTLED or error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) >= 500
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        return code_of(error) in THROTTLED or status >= 500
     return isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError)
 
 
 def is_new_role(error: BaseException) -> bool:
-    """IAM takes a moment to spread a role that `deploy` has just made."""
+    """Whether the error may only mean that IAM has yet to propagate a role that `deploy` has just made."""
     return any(text in str(error) for text in ("Invalid IAM Instance Profile", "must allow AWS EventBridge Scheduler"))
 
 
@@ -51,6 +52,7 @@ def is_logged_out(error: BaseException) -> bool:
 
 @contextmanager
 def ignoring(*codes: str) -> Iterator[None]:
+    """Suppress the AWS errors that have one of these codes."""
     try:
         yield
     except ClientError as error:

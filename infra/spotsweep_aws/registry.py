@@ -12,8 +12,9 @@ Publish = Callable[[str, dict[str, str]], None]
 
 
 def find_image(aws: Aws, stack: Stack, version: str) -> str | None:
-    """The address, by digest, of a tag or a digest."""
-    repository, key = stack.outputs["Repository"], "imageDigest" if version.startswith("sha256:") else "imageTag"
+    """Return the address, by digest, of the image with this tag or digest, or None if the repository lacks it."""
+    repository = stack.outputs["Repository"]
+    key = "imageDigest" if version.startswith("sha256:") else "imageTag"
     name = repository.partition("/")[2]
     with ignoring("ImageNotFoundException"):
         reply = aws.client("ecr").describe_images(repositoryName=name, imageIds=[{key: version}])
@@ -22,13 +23,15 @@ def find_image(aws: Aws, stack: Stack, version: str) -> str | None:
 
 
 def given_image(aws: Aws, stack: Stack, name: str) -> str:
-    """`cloud.image`, which is a tag or a digest, with or without the repository before it."""
-    if found := find_image(aws, stack, name.removeprefix(stack.outputs["Repository"]).lstrip(":@")):
+    """Return the address of `cloud.image`, which is a tag or a digest, with or without the repository before it."""
+    version = name.removeprefix(stack.outputs["Repository"]).lstrip(":@")
+    if found := find_image(aws, stack, version):
         return found
     raise BadSetup(f"cloud.image: {name} is not in {stack.outputs['Repository']}. `spotsweep push` puts one there.")
 
 
 def ensure_image(aws: Aws, stack: Stack, tag: str, publish: Publish) -> str:
+    """Return the address of the image with this tag, publishing it first if the repository lacks it."""
     if found := find_image(aws, stack, tag):
         return found
 

@@ -6,7 +6,8 @@ from spotsweep_aws.stack import Stack
 
 
 def put_secret(aws: Aws, stack: Stack, sweep_id: str, value: str) -> None:
-    name, key = _name(stack.name, sweep_id), stack.outputs["Key"]
+    name = _name(stack.name, sweep_id)
+    key = stack.outputs["Key"]
     aws.client("ssm").put_parameter(Name=name, Value=value, Type="SecureString", KeyId=key, Overwrite=True)
 
 

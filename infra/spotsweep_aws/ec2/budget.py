@@ -7,53 +7,58 @@ from spotsweep_aws.account import Timing
 from spotsweep_aws.ec2.ledger import Launch
 
 GIB_PRICE = 0.16 / 730  # Dollars an hour for gp3: twice the US price, which covers the dearest region.
-ADDRESS_PRICE = 0.005
+ADDRESS_PRICE = 0.005  # Dollars an hour for a public IPv4 address.
 SHORTEST_BILL = 60  # Seconds.
 
 
 @dataclass(frozen=True)
 class Budget:
+    """The most that a sweep may spend, how long it may run, and how many instances may run at once."""
+
     dollars: float
     hours: float
     instances: int
 
 
 def cost(launch: Launch, now: float, *, worst: bool = False) -> float:
-    """So far; or, at worst, once everything has been left to its deadline."""
-    order, end = launch.order, launch.end
-    if end and end.reason == "refused":
+    """Return a launch's cost so far or, with `worst`, its cost if everything is left to run until its deadline."""
+    request = launch.order
+    if launch.end and launch.end.reason == "refused":
         return 0
-    now = order.volume_gone_by if worst else now
-    price = end.price if end else order.offer.ceiling if worst else order.offer.price
-    seconds = max(SHORTEST_BILL, (end.at if end else min(now, order.stopped_by)) - order.at)
-    volume_seconds = min(launch.released or now, order.volume_gone_by) - order.at
-    return ((price + order.extras) * seconds + order.volume_price * volume_seconds) / 3600
+    if worst:
+        now = request.volume_gone_by
+    estimate = request.offer.ceiling if worst else request.offer.price
+    price = launch.end.price if launch.end else estimate
+    seconds = max(SHORTEST_BILL, _billed_until(launch, now) - request.at)
+    volume_seconds = min(launch.released or now, request.volume_gone_by) - request.at
+    return ((price + request.extras) * seconds + request.volume_price * volume_seconds) / 3600
 
 
 def running_seconds(launches: list[Launch], now: float) -> float:
-    """The time during which at least one instance ran."""
-    total, covered = 0.0, 0.0
+    """Return the time during which at least one instance ran."""
+    total = 0.0
+    covered = 0.0
     for launch in sorted(launches, key=lambda launch: launch.order.at):
-        until = launch.end.at if launch.end else min(now, launch.order.stopped_by)
+        until = _billed_until(launch, now)
         total += max(0, until - max(covered, launch.order.at))
         covered = max(covered, until)
     return total
 
 
 def useful_instances(dollars: float, price: float, timing: Timing) -> int:
-    """How many instances the money can run for long enough to be worth booting."""
+    """Return how many instances the money can run for long enough to be worth booting."""
     return max(0, int(3600 * dollars / price / timing.useful_launch))
 
 
 def allowance(budget: Budget, launches: list[Launch], price: float, volume_price: float, timing: Timing) -> float:
-    """Seconds until the next launch's deadline: what its share of the unreserved money buys at the worst price."""
+    """Return how many seconds the next launch may run: its share of the unreserved money over its worst-case price."""
     now = timing.now()
     free = budget.dollars - sum(cost(launch, now, worst=True) for launch in launches)
     running = sum(launch.is_running(now) for launch in launches)
-    sharers = min(max(1, budget.instances - running), useful_instances(free, price + volume_price, timing))
-    if running and not sharers:  # What is left is better kept for when they have ended.
+    shares = min(max(1, budget.instances - running), useful_instances(free, price + volume_price, timing))
+    if running and not shares:  # What is left is better kept for when they have ended.
         return 0
-    share = free / max(1, sharers)
+    share = free / max(1, shares)
     affordable = (3600 * share - volume_price * timing.volume_linger) / (price + volume_price)
     if affordable < SHORTEST_BILL:
         return 0
@@ -61,6 +66,7 @@ def allowance(budget: Budget, launches: list[Launch], price: float, volume_price
 
 
 def spending(launches: list[Launch], now: float) -> dict[str, Any]:
+    """Summarise a sweep's launches and what they have cost so far."""
     return {
         "launches": sum(launch.instance is not None for launch in launches),
         "running": sum(launch.is_running(now) for launch in launches),
@@ -69,3 +75,7 @@ def spending(launches: list[Launch], now: float) -> dict[str, Any]:
         "hours": round(running_seconds(launches, now) / 3600, 4),
         "image": launches[-1].order.image if launches else None,
     }
+
+
+def _billed_until(launch: Launch, now: float) -> float:
+    return launch.end.at if launch.end else min(now, launch.order.stopped_by)

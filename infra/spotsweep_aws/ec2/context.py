@@ -1,4 +1,4 @@
-"""Where one sweep's machines run."""
+"""What launching and supervising instances needs to know about a sweep and its account."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from spotsweep_aws.stack import Stack
 
 
 class Work(Protocol):
+    """The sweep's tasks, as an instance supervisor sees them."""
+
     def is_waiting(self) -> bool:
         """Whether there is a task that no machine holds."""
 
@@ -18,14 +20,17 @@ class Work(Protocol):
 
     def is_cancelled(self) -> bool: ...
 
-    def machine_ended(self, machine: str) -> None: ...
+    def machine_ended(self, machine: str) -> None:
+        """Free the tasks that the machine had claimed."""
 
 
 @dataclass(frozen=True)
 class LaunchContext:
+    """The account, stack and sweep that all of a sweep's instance supervisors share."""
+
     aws: Aws
     stack: Stack
-    folder: str
+    folder: str  # The sweep folder's S3 address.
     ledger: Ledger
     work: Work
     say: Callable[[str], None]

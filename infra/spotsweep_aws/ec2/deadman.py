@@ -1,4 +1,4 @@
-"""One-time schedules that remove an instance or a volume even if we are gone."""
+"""One-time schedules that remove an instance or a volume even if no controller is left to do it."""
 
 import json
 from datetime import UTC, datetime
@@ -11,8 +11,11 @@ from spotsweep_aws.stack import Stack
 
 
 def arm(aws: Aws, stack: Stack, resource: str, at: float) -> None:
+    """Schedule the removal of an instance or a volume, or move its schedule to a new time."""
     is_instance = resource.startswith("i-")
     action = "terminateInstances" if is_instance else "deleteVolume"
+    role = stack.outputs["SchedulerRole"]
+    partition = role.split(":")[1]
     schedule = {
         "Name": f"{stack.name}.{resource}",
         "ScheduleExpression": f"at({datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%S})",
@@ -20,8 +23,8 @@ def arm(aws: Aws, stack: Stack, resource: str, at: float) -> None:
         "FlexibleTimeWindow": {"Mode": "OFF"},
         "ActionAfterCompletion": "DELETE",
         "Target": {
-            "Arn": f"arn:{stack.outputs['SchedulerRole'].split(':')[1]}:scheduler:::aws-sdk:ec2:{action}",
-            "RoleArn": stack.outputs["SchedulerRole"],
+            "Arn": f"arn:{partition}:scheduler:::aws-sdk:ec2:{action}",
+            "RoleArn": role,
             "Input": json.dumps({"InstanceIds": [resource]} if is_instance else {"VolumeId": resource}),
         },
     }
@@ -39,10 +42,10 @@ def disarm(aws: Aws, stack: Stack, resource: str) -> None:
 
 
 def armed(aws: Aws, stack: Stack) -> dict[str, float]:
-    """The resources that have a schedule, each with the time that it was made. No stack's name has a dot."""
+    """Map each resource that has a schedule to the time the schedule was made. No stack's name has a dot."""
     schedules = aws.each("scheduler", "list_schedules", "Schedules", GroupName="default", NamePrefix=f"{stack.name}.")
     return {
-        each["Name"].partition(".")[2]: each["CreationDate"].timestamp()
-        for each in schedules
-        if each["Name"].startswith((f"{stack.name}.i-", f"{stack.name}.vol-"))
+        schedule["Name"].partition(".")[2]: schedule["CreationDate"].timestamp()
+        for schedule in schedules
+        if schedule["Name"].startswith((f"{stack.name}.i-", f"{stack.name}.vol-"))
     }

@@ -1,4 +1,4 @@
-"""Noticing a machine that has hung, and launches that get a sweep no further."""
+"""Whether an instance has hung, when and why it ended, and whether it got the sweep any further."""
 
 import re
 from datetime import UTC, datetime
@@ -8,22 +8,28 @@ from spotsweep_aws.account import Timing
 from spotsweep_aws.ec2.context import LaunchContext
 from spotsweep_aws.ec2.ledger import Exit, Launch, Reason
 
-MAX_FRUITLESS = 3
-BLAMELESS = ("refused", "reclaimed", "stopped")
 DOWNLOAD_SECONDS_PER_GIB = 20  # The first heartbeat follows the download of the data.
+EXTERNAL_REASONS = ("refused", "reclaimed", "stopped")  # EC2 or the user ended the launch.
+RECLAIM_CODES = {"Server.SpotInstanceTermination", "Server.SpotInstanceShutdown"}
+FATAL_CODES = {
+    "Client.InternalError",
+    "Client.InvalidKMSKey.InvalidState",
+    "Client.VolumeLimitExceeded",
+    "Client.InvalidSnapshot.NotFound",
+}
 
 
-class Watchdog:
-    """Watches one launch, once its worker has started."""
+class HangDetector:
+    """Watches one instance's status checks and heartbeats, once its worker has started."""
 
-    def __init__(self, site: LaunchContext) -> None:
-        self._site = site
-        self._timing = site.aws.timing
+    def __init__(self, context: LaunchContext) -> None:
+        self._context = context
+        self._timing = context.aws.timing
         self._heartbeat: bytes | None = None
-        self._silence = 0.0  # Counted in polls, since the time for which we slept says nothing about the machine.
+        self._silence = 0.0  # Counted in polls, since the time for which we slept says nothing about the instance.
 
-    def hang(self, launch: Launch) -> str | None:
-        """How the machine is known to have hung, if it has. Call this once in each poll."""
+    def check(self, launch: Launch) -> str | None:
+        """Say how the instance is known to have hung, or return None if it has not. Call this once in each poll."""
         if self._fails_status_checks(launch):
             return "it has hung, by EC2's status checks."
         if self._is_silent(launch):
@@ -32,45 +38,38 @@ class Watchdog:
 
     def _fails_status_checks(self, launch: Launch) -> bool:
         path = "InstanceStatuses[].*[].Details[?Status == 'failed'][].ImpairedSince"  # Its own, its host's, its disks'.
-        failing = self._site.aws.each("ec2", "describe_instance_status", path, InstanceIds=[launch.instance])
+        failing = self._context.aws.each("ec2", "describe_instance_status", path, InstanceIds=[launch.instance])
         return any(self._timing.now() > since.timestamp() + self._timing.impaired for since in failing)
 
     def _is_silent(self, launch: Launch) -> bool:
-        heartbeat = self._site.ledger.heartbeat(launch.number)
+        heartbeat = self._context.ledger.heartbeat(launch.number)
         self._silence = self._silence + self._timing.poll if heartbeat == self._heartbeat else 0
         self._heartbeat = heartbeat
-        download = 0 if heartbeat else DOWNLOAD_SECONDS_PER_GIB * launch.order.volume_gib
-        return self._silence > self._timing.silent + download
+        download_seconds = 0 if heartbeat else DOWNLOAD_SECONDS_PER_GIB * launch.order.volume_gib
+        return self._silence > self._timing.silent + download_seconds
 
 
-def fruitless(launches: list[Launch], progress: str) -> list[Launch]:
-    """The instances that began and ended with the sweep where it is now, unless EC2 or the user ended them."""
-    ended = (each for each in launches if each.instance and each.end and each.end.reason not in BLAMELESS)
-    return [each for each in ended if each.order.progress == progress]
+def stalled_launches(launches: list[Launch], progress: str) -> list[Launch]:
+    """Return the launches that began and ended with the sweep where it is now, unless EC2 or the user ended them."""
+    started_here = [launch for launch in launches if launch.instance and launch.order.progress == progress]
+    return [launch for launch in started_here if launch.end and launch.end.reason not in EXTERNAL_REASONS]
 
 
 def had_time_to_work(launch: Launch, timing: Timing) -> bool:
-    """False if booting took nearly all the time that the budget bought."""
+    """Return False if booting took nearly all the time that the budget paid for."""
     return launch.booted is not None and launch.order.wrap_up_at - launch.booted > timing.silent
 
 
-RECLAIMED = {"Server.SpotInstanceTermination", "Server.SpotInstanceShutdown"}
-INCURABLE = {
-    "Client.InternalError",
-    "Client.InvalidKMSKey.InvalidState",
-    "Client.VolumeLimitExceeded",
-    "Client.InvalidSnapshot.NotFound",
-}
+def infer_end(launch: Launch, instance: dict[str, Any], timing: Timing) -> Exit:
+    """Work out when and why a terminated instance ended. An unknown time is put as late as it can have been.
 
-
-def ending(launch: Launch, instance: dict[str, Any], timing: Timing) -> Exit:
-    """`instance` is empty once EC2 has forgotten it. An unknown end is put as late as it can have been."""
-    order = launch.order
-    ends = [timing.now(), order.stopped_by]
-    ends += [said.at + 2 * timing.shutdown for said in (launch.exit, launch.stopped) if said]
-    if stamp := re.search(r"\((\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)", instance.get("StateTransitionReason", "")):
-        ends.append(datetime.fromisoformat(stamp[1]).replace(tzinfo=UTC).timestamp() + 1)
-    at = max(order.at, min(ends))
+    `instance` is EC2's description, which is empty once EC2 has forgotten the instance.
+    """
+    upper_bounds = [timing.now(), launch.order.stopped_by]
+    upper_bounds += [report.at + 2 * timing.shutdown for report in (launch.exit, launch.stopped) if report]
+    if match := re.search(r"\((\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)", instance.get("StateTransitionReason", "")):
+        upper_bounds.append(datetime.fromisoformat(match[1]).replace(tzinfo=UTC).timestamp() + 1)
+    at = max(launch.order.at, min(upper_bounds))
     reason, message = _cause(launch, instance.get("StateReason", {}), at)
     return Exit(at=at, reason=reason, message=message)
 
@@ -80,13 +79,13 @@ def _cause(launch: Launch, state: dict[str, str], at: float) -> tuple[Reason, st
         return launch.exit.reason, launch.exit.message
     if launch.stopped:
         return launch.stopped.reason, launch.stopped.message
-    if state.get("Code") in RECLAIMED:
+    if state.get("Code") in RECLAIM_CODES:
         return "reclaimed", ""
-    if state.get("Code") in INCURABLE:
+    if state.get("Code") in FATAL_CODES:
         return "failed", f"EC2 ended it at launch ({state.get('Message')}). Check the KMS key and the EBS quota."
     if at >= launch.order.deadline:
         return "deadline", ""
-    # Without a volume it powered off because no controller brought one.
+    # Without a volume it powered off because no controller attached one.
     if state.get("Code") == "Client.InstanceInitiatedShutdown" and launch.attached and not launch.exit:
         return ("crashed", "its worker died.") if launch.booted else ("failed", "it crashed while booting.")
     return "lost", ""

@@ -1,4 +1,4 @@
-"""Turning an offer and a share of the budget into the whole request for an instance."""
+"""Turning an offer and a share of the budget into the complete request for an instance."""
 
 import hashlib
 from collections.abc import Callable
@@ -31,19 +31,20 @@ class LaunchPlan:
 def build_request(
     plan: LaunchPlan, stack: Stack, folder: str, slot: int, offer: Offer, launches: list[Launch], timing: Timing
 ) -> LaunchRequest | None:
-    """For the launch that follows `launches`. None when the budget has too little left."""
-    root = next(each for each in plan.ami["BlockDeviceMappings"] if each["DeviceName"] == plan.ami["RootDeviceName"])
-    root_gib, volume_price = root["Ebs"]["VolumeSize"] + IMAGE_GIB, plan.volume_gib * GIB_PRICE
-    extras, at, number = root_gib * GIB_PRICE + ADDRESS_PRICE, timing.now(), len(launches)
+    """Build the request for the launch that follows `launches`. Return None if the budget has too little left."""
+    root_gib = _snapshot_gib(plan.ami) + IMAGE_GIB
+    volume_price = plan.volume_gib * GIB_PRICE
+    extras = root_gib * GIB_PRICE + ADDRESS_PRICE
+    at = timing.now()
     seconds = allowance(plan.budget, launches, offer.ceiling + extras, volume_price, timing)
     if seconds < timing.shortest_launch:
         return None
+    number = len(launches)
     deadline = at + seconds
+    wrap_up_seconds = max(WRAP_UP_SHARE * seconds, min(timing.shutdown, seconds / 2))
     stopped_by = deadline + 2 * timing.shutdown
-    own_tags = {"stack": stack.name, "folder": folder, "slot": slot, "launch": number, "deadline": int(deadline)}
-    tags = {"Name": f"spotsweep {folder.rpartition('/')[2]}"} | stack.tags | plan.tags
-    tags |= {f"spotsweep:{key}": str(value) for key, value in own_tags.items()}
-    request = _request(plan, stack, offer, tags, root_gib) | {
+    tags = _tags(plan, stack, folder, slot, number, deadline)
+    arguments = _run_instances_arguments(plan, stack, offer, tags, root_gib) | {
         "ClientToken": hashlib.sha256(f"{folder} {number} {at}".encode()).hexdigest(),
         "UserData": plan.user_data(number, deadline, offer.gpu),
     }
@@ -52,7 +53,7 @@ def build_request(
         offer=offer,
         image=plan.image,
         at=at,
-        wrap_up_at=deadline - max(WRAP_UP_SHARE * seconds, min(timing.shutdown, seconds / 2)),
+        wrap_up_at=deadline - wrap_up_seconds,
         deadline=deadline,
         stopped_by=stopped_by,
         volume_gone_by=stopped_by + timing.volume_linger,
@@ -60,11 +61,24 @@ def build_request(
         extras=extras,
         volume_price=volume_price,
         tags=tags,
-        request=request,
+        request=arguments,
     )
 
 
-def _request(plan: LaunchPlan, stack: Stack, offer: Offer, tags: dict[str, str], root_gib: int) -> dict[str, Any]:
+def _snapshot_gib(ami: dict[str, Any]) -> int:
+    root = next(device for device in ami["BlockDeviceMappings"] if device["DeviceName"] == ami["RootDeviceName"])
+    return root["Ebs"]["VolumeSize"]
+
+
+def _tags(plan: LaunchPlan, stack: Stack, folder: str, slot: int, number: int, deadline: float) -> dict[str, str]:
+    ours = {"stack": stack.name, "folder": folder, "slot": slot, "launch": number, "deadline": int(deadline)}
+    tags = {"Name": f"spotsweep {folder.rpartition('/')[2]}"} | stack.tags | plan.tags
+    return tags | {f"spotsweep:{key}": str(value) for key, value in ours.items()}
+
+
+def _run_instances_arguments(
+    plan: LaunchPlan, stack: Stack, offer: Offer, tags: dict[str, str], root_gib: int
+) -> dict[str, Any]:
     interface = {
         "DeviceIndex": 0,
         "SubnetId": offer.subnet,
@@ -80,7 +94,7 @@ def _request(plan: LaunchPlan, stack: Stack, offer: Offer, tags: dict[str, str],
         "Encrypted": True,
         "KmsKeyId": stack.outputs["Key"],
     }
-    request = {
+    arguments = {
         "ImageId": plan.ami["ImageId"],
         "InstanceType": offer.type,
         "MinCount": 1,
@@ -94,7 +108,7 @@ def _request(plan: LaunchPlan, stack: Stack, offer: Offer, tags: dict[str, str],
     }
     if offer.market == "spot":
         options = {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"}
-        request["InstanceMarketOptions"] = {"MarketType": "spot", "SpotOptions": options}
+        arguments["InstanceMarketOptions"] = {"MarketType": "spot", "SpotOptions": options}
     if offer.type[0] == "t" and offer.type[1].isdigit():  # Unlimited bursting would bill above the hourly price.
-        request["CreditSpecification"] = {"CpuCredits": "standard"}
-    return request
+        arguments["CreditSpecification"] = {"CpuCredits": "standard"}
+    return arguments

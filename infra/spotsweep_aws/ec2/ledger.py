@@ -15,6 +15,8 @@ Reason = Literal["refused", "drained", "deadline", "reclaimed", "stopped", "lost
 
 
 class LedgerStore(Protocol):
+    """The part of spotsweep's Store that the ledger uses."""
+
     def get(self, key: str) -> bytes | None: ...
 
     def put(self, key: str, data: bytes) -> None: ...
@@ -25,7 +27,7 @@ class LedgerStore(Protocol):
 
 
 class LaunchRequest(BaseModel):
-    """Written before EC2 is asked. It reserves the launch's worst case, and holds the request for replay."""
+    """A request is recorded before EC2 is asked. It reserves the launch's worst-case cost, and can be sent again."""
 
     writer: str = Field(default_factory=lambda: uuid.uuid4().hex)
     slot: int
@@ -40,18 +42,20 @@ class LaunchRequest(BaseModel):
     extras: float  # Dollars an hour for the root volume and the address.
     volume_price: float  # Dollars an hour.
     tags: dict[str, str]
-    request: dict[str, Any]
+    request: dict[str, Any]  # The arguments of RunInstances.
     progress: str | None = None  # How far the sweep had got.
 
 
 class Volume(BaseModel):
+    """The checkpoint volume that was chosen for a launch."""
+
     id: str
     at: float
     new: bool  # No worker has started on it, so it may be formatted if it is blank.
 
 
 class Exit(BaseModel):
-    """The worker's own account."""
+    """When and why a worker exited, or a controller terminated its instance."""
 
     at: float
     reason: Reason
@@ -59,21 +63,23 @@ class Exit(BaseModel):
 
 
 class End(Exit):
-    """The instance is known to be gone."""
+    """How a launch ended. It is recorded once the instance is known to be gone."""
 
-    price: float = 0
+    price: float = 0  # Dollars an hour.
 
 
 class Launch(BaseModel):
+    """What is known about one launch. Each field after `number` is a fact, stored under the field's name."""
+
     number: int
     order: LaunchRequest
-    answered: float | None = None  # When EC2 took the order.
+    answered: float | None = None  # When EC2 accepted the request.
     instance: str | None = None
     volume: Volume | None = None
     attached: float | None = None
     booted: float | None = None
     stopped: Exit | None = None  # When, and why, a controller terminated it.
-    exit: Exit | None = None
+    exit: Exit | None = None  # The worker's own report.
     end: End | None = None
     released: float | None = None  # When its volume was deleted, or passed to a later launch.
 
@@ -97,7 +103,13 @@ def fact_key(number: int, fact: str) -> str:
     return f"launches/{number:04}/{fact}.json"
 
 
+def _heartbeat_key(number: int) -> str:
+    return f"heartbeats/{machine_name(number)}"
+
+
 class Ledger:
+    """Reads and records the facts of a sweep's launches. Facts never change, so each is fetched only once."""
+
     def __init__(self, folder: LedgerStore) -> None:
         self.folder = folder
         self._facts: dict[str, Any] = {}
@@ -115,19 +127,19 @@ class Ledger:
         return [Launch(number=number, **facts[number]) for number in sorted(facts)]
 
     def slots_in_use(self, *, volumes: bool = True) -> set[int]:
-        """Those that may still have an instance, or a volume."""
-        unsettled = (each for each in self.launches() if not each.end or (volumes and each.may_have_a_volume))
-        return {launch.order.slot for launch in unsettled}
-
-    def beat(self, number: int) -> None:
-        """For a worker, to show that its machine has not hung."""
-        self.folder.put(f"heartbeats/{machine_name(number)}", uuid.uuid4().hex.encode())
-
-    def heartbeat(self, number: int) -> bytes | None:
-        """A token that changes with each beat."""
-        return self.folder.get(f"heartbeats/{machine_name(number)}")
+        """Return the slots that may still have an instance or, with `volumes`, a volume."""
+        launches = self.launches()
+        return {launch.order.slot for launch in launches if not launch.end or (volumes and launch.may_have_a_volume)}
 
     def record(self, number: int, fact: str, value: BaseModel | str | float) -> bool:
-        """False when another controller has recorded it first."""
+        """Record a fact about a launch. Return False if another controller has recorded it first."""
         data = value.model_dump_json() if isinstance(value, BaseModel) else json.dumps(value)
         return self.folder.create(fact_key(number, fact), data.encode())
+
+    def beat(self, number: int) -> None:
+        """Write a heartbeat, by which a worker shows that its instance has not hung."""
+        self.folder.put(_heartbeat_key(number), uuid.uuid4().hex.encode())
+
+    def heartbeat(self, number: int) -> bytes | None:
+        """Return a token that changes with each heartbeat."""
+        return self.folder.get(_heartbeat_key(number))

@@ -22,6 +22,8 @@ LIST_PRICES = {"g4dn.xlarge": 0.526, "g6.xlarge": 0.8048, "g5.xlarge": 1.006, "g
 
 
 class Offer(BaseModel, frozen=True):
+    """An instance type that can be launched in one zone and market, and its price there."""
+
     market: Market
     type: str
     zone: str
@@ -36,38 +38,114 @@ class Offer(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class InstanceType:
+    """An EC2 instance type, as the account's region describes and prices it."""
+
     name: str
     architecture: str
     cores: int
     gpu: bool
-    price: float
+    price: float  # Dollars an hour, on demand.
 
 
 def instance_types(aws: Aws, names: list[str]) -> list[InstanceType]:
-    """Those of the names that this region has."""
-    request = {"Filters": [{"Name": "instance-type", "Values": names}]}
-    described = list(aws.each("ec2", "describe_instance_types", "InstanceTypes", **request))
-    for each in described:
-        if each["EbsInfo"].get("NvmeSupport") == "unsupported":
-            raise BadSetup(f"cloud.instance_types: {each['InstanceType']} cannot find its volume. Use a newer type.")
-    types = [
-        InstanceType(
-            name=each["InstanceType"],
-            architecture="arm64" if "arm64" in each["ProcessorInfo"]["SupportedArchitectures"] else "x86_64",
-            cores=each["VCpuInfo"]["DefaultVCpus"],
-            gpu="GpuInfo" in each,
-            price=_on_demand_price(aws, each["InstanceType"]),
-        )
-        for each in described
-    ]
+    """Describe those of the named instance types that the region has."""
+    filters = [{"Name": "instance-type", "Values": names}]
+    descriptions = list(aws.each("ec2", "describe_instance_types", "InstanceTypes", Filters=filters))
+    for description in descriptions:
+        if description["EbsInfo"].get("NvmeSupport") == "unsupported":
+            name = description["InstanceType"]
+            raise BadSetup(f"cloud.instance_types: {name} has no NVMe, so it cannot find its volume. Use a newer type.")
+    types = [_instance_type(aws, description) for description in descriptions]
     if not types:
         raise BadSetup(f"cloud.instance_types: {aws.region} has none of {', '.join(names)}. Check the names.")
-    if len({each.architecture for each in types}) > 1:
+    if len({instance_type.architecture for instance_type in types}) > 1:
         raise BadSetup("cloud.instance_types: mixes Arm and x86 types, which need different images. Keep one kind.")
     return types
 
 
+def ranked_offers(aws: Aws, stack: Stack, types: list[InstanceType], volume_zone: str | None = None) -> list[Offer]:
+    """List the offers, best first: spot before on-demand, then the zone of the existing volume, then by price."""
+    names = [instance_type.name for instance_type in types]
+    now = aws.timing.now()
+    offered = offerings(aws, names)
+    spot = spot_prices(aws, names, now, now)
+    offers = []
+    for subnet in aws.each("ec2", "describe_subnets", "Subnets", SubnetIds=stack.outputs["Subnets"].split(",")):
+        for instance_type in types:
+            key = instance_type.name, subnet["AvailabilityZone"]
+            if key in offered:
+                offers += _offers_in(subnet, instance_type, spot.get(key))
+    if not offers:
+        raise BadSetup(f"cloud.instance_types: no zone of the stack offers {', '.join(names)}. Add other types.")
+
+    def rank(offer: Offer) -> tuple[bool, bool, float, str]:
+        return offer.market != "spot", offer.zone != volume_zone, offer.price, offer.zone
+
+    return sorted(offers, key=rank)
+
+
+def spot_prices(aws: Aws, types: list[str], since: float, until: float) -> dict[tuple[str, str], float]:
+    """Return the highest price of each type in each zone. The history starts with the price that held at `since`."""
+    history = aws.each(
+        "ec2",
+        "describe_spot_price_history",
+        "SpotPriceHistory",
+        InstanceTypes=types,
+        ProductDescriptions=["Linux/UNIX"],
+        StartTime=datetime.fromtimestamp(since, UTC),
+        EndTime=datetime.fromtimestamp(until, UTC),
+    )
+    prices: dict[tuple[str, str], float] = {}
+    for entry in history:
+        key = entry["InstanceType"], entry["AvailabilityZone"]
+        prices[key] = max(prices.get(key, 0), float(entry["SpotPrice"]))
+    return prices
+
+
+def machine_image(aws: Aws, architecture: str) -> dict[str, Any]:
+    """Describe AWS's Deep Learning Base AMI, which has the NVIDIA driver, Docker and the AWS CLI."""
+    image_id = aws.client("ssm").get_parameter(Name=AMI.format(architecture))["Parameter"]["Value"]
+    return aws.client("ec2").describe_images(ImageIds=[image_id])["Images"][0]
+
+
+def _offers_in(subnet: dict[str, Any], instance_type: InstanceType, spot_price: float | None) -> list[Offer]:
+    offer = partial(
+        Offer,
+        type=instance_type.name,
+        zone=subnet["AvailabilityZone"],
+        subnet=subnet["SubnetId"],
+        ceiling=instance_type.price,
+        gpu=instance_type.gpu,
+    )
+    offers = [offer(market="on-demand", price=instance_type.price)]
+    if spot_price is not None:
+        offers.append(offer(market="spot", price=spot_price))
+    return offers
+
+
+def _instance_type(aws: Aws, description: dict[str, Any]) -> InstanceType:
+    return InstanceType(
+        name=description["InstanceType"],
+        architecture="arm64" if "arm64" in description["ProcessorInfo"]["SupportedArchitectures"] else "x86_64",
+        cores=description["VCpuInfo"]["DefaultVCpus"],
+        gpu="GpuInfo" in description,
+        price=_on_demand_price(aws, description["InstanceType"]),
+    )
+
+
 def _on_demand_price(aws: Aws, name: str) -> float:
+    if price := max(_published_prices(aws, name), default=0):
+        return price
+    if name in LIST_PRICES:
+        return LIST_PRICES[name] * (1 if aws.region == "us-east-1" else 2)
+    raise BadSetup(
+        f"cloud.instance_types: without a price for {name}, cloud.max_cost_usd cannot be enforced. "
+        "Allow pricing:GetProducts."
+    )
+
+
+def _published_prices(aws: Aws, name: str) -> list[float]:
+    """Ask the Pricing API for a type's on-demand prices. The list is empty if the API cannot be reached."""
     wanted = {
         "instanceType": name,
         "regionCode": aws.region,
@@ -82,42 +160,8 @@ def _on_demand_price(aws: Aws, name: str) -> float:
     with suppress(ClientError, BotoCoreError):  # Organisations often deny us-east-1, where this API lives.
         pricing = aws.client("pricing", region="us-east-1")
         products = pricing.get_products(ServiceCode="AmazonEC2", Filters=filters)["PriceList"]
-    terms = [term for product in products for term in json.loads(product)["terms"].get("OnDemand", {}).values()]
-    prices = [float(each["pricePerUnit"]["USD"]) for term in terms for each in term["priceDimensions"].values()]
-    if price := max(prices, default=0) or LIST_PRICES.get(name, 0) * (1 if aws.region == "us-east-1" else 2):
-        return price
-    raise BadSetup(f"cloud.instance_types: without a price for {name} no cap can be kept. Allow pricing:GetProducts.")
-
-
-def spot_prices(aws: Aws, types: list[str], since: float, until: float) -> dict[tuple[str, str], float]:
-    """The highest price of each type in each zone. The history starts with the price that held at `since`."""
-    prices: dict[tuple[str, str], float] = {}
-    times = {"StartTime": datetime.fromtimestamp(since, UTC), "EndTime": datetime.fromtimestamp(until, UTC)}
-    request = {"InstanceTypes": types, "ProductDescriptions": ["Linux/UNIX"], **times}
-    for each in aws.each("ec2", "describe_spot_price_history", "SpotPriceHistory", **request):
-        key = each["InstanceType"], each["AvailabilityZone"]
-        prices[key] = max(prices.get(key, 0), float(each["SpotPrice"]))
+    prices = []
+    for product in products:
+        for term in json.loads(product)["terms"].get("OnDemand", {}).values():
+            prices += [float(dimension["pricePerUnit"]["USD"]) for dimension in term["priceDimensions"].values()]
     return prices
-
-
-def ranked_offers(aws: Aws, stack: Stack, types: list[InstanceType], home_zone: str | None = None) -> list[Offer]:
-    """Spot before on-demand; then the zone where a volume waits; then the cheapest."""
-    names, now = [each.name for each in types], aws.timing.now()
-    offered, spot = offerings(aws, names), spot_prices(aws, names, now, now)
-    offers = []
-    for subnet in aws.each("ec2", "describe_subnets", "Subnets", SubnetIds=stack.outputs["Subnets"].split(",")):
-        zone, subnet_id = subnet["AvailabilityZone"], subnet["SubnetId"]
-        for each in (each for each in types if (each.name, zone) in offered):
-            offer = partial(Offer, type=each.name, zone=zone, subnet=subnet_id, ceiling=each.price, gpu=each.gpu)
-            offers.append(offer(market="on-demand", price=each.price))
-            if (each.name, zone) in spot:
-                offers.append(offer(market="spot", price=spot[each.name, zone]))
-    if not offers:
-        raise BadSetup(f"cloud.instance_types: no zone of the stack offers {', '.join(names)}. Add other types.")
-    return sorted(offers, key=lambda offer: (offer.market != "spot", offer.zone != home_zone, offer.price, offer.zone))
-
-
-def machine_image(aws: Aws, architecture: str) -> dict[str, Any]:
-    """AWS's Deep Learning Base AMI, which has the NVIDIA driver, Docker and the AWS CLI."""
-    image_id = aws.client("ssm").get_parameter(Name=AMI.format(architecture))["Parameter"]["Value"]
-    return aws.client("ec2").describe_images(ImageIds=[image_id])["Images"][0]

@@ -1,7 +1,5 @@
 """How many vCPUs the account may run."""
 
-import re
-
 from botocore.exceptions import ClientError
 
 from spotsweep_aws.account import Aws
@@ -15,21 +13,13 @@ QUOTAS = {
 }
 
 
-def _family(instance_type: str) -> str:
-    return "G and VT" if re.match("g|vt", instance_type) else "P" if instance_type.startswith("p") else "Standard"
-
-
-def quota_advice(types: list[str]) -> str:
-    families = sorted(set(map(_family, types)))
-    codes = [f"{code} ({family}, {market})" for family in families for market, code in QUOTAS[family].items()]
-    return f"New accounts often have none. In Service Quotas, ask for more vCPUs under EC2's {' or '.join(codes)}."
-
-
 def check_quota(aws: Aws, types: list[InstanceType]) -> list[str]:
-    """A line for each quota. Raises if none admits a single instance."""
-    quotas, lines, is_enough = aws.client("service-quotas"), [], False
-    for family in sorted({_family(each.name) for each in types}):
-        needed = min(each.cores for each in types if _family(each.name) == family)
+    """Return a line about each quota that applies. Raise BadSetup if none of them admits a single instance."""
+    quotas = aws.client("service-quotas")
+    lines = []
+    is_enough = False
+    for family in sorted({_family(instance_type.name) for instance_type in types}):
+        needed = min(instance_type.cores for instance_type in types if _family(instance_type.name) == family)
         for market, code in QUOTAS[family].items():
             try:
                 cores = quotas.get_service_quota(ServiceCode="ec2", QuotaCode=code)["Quota"]["Value"]
@@ -40,5 +30,20 @@ def check_quota(aws: Aws, types: list[InstanceType]) -> list[str]:
                 lines.append(f"Quota {code} ({family}, {market}): {cores:.0f} vCPUs; an instance takes {needed}.")
                 is_enough |= cores >= needed
     if not is_enough:
-        raise BadSetup("\n".join([*lines, quota_advice([each.name for each in types])]))
+        advice = quota_advice([instance_type.name for instance_type in types])
+        raise BadSetup("\n".join([*lines, advice]))
     return lines
+
+
+def quota_advice(types: list[str]) -> str:
+    """Tell the user which quotas to raise in order to run these instance types."""
+    codes = []
+    for family in sorted({_family(name) for name in types}):
+        codes += [f"{code} ({family}, {market})" for market, code in QUOTAS[family].items()]
+    return f"New accounts often have none. In Service Quotas, ask for more vCPUs under EC2's {' or '.join(codes)}."
+
+
+def _family(instance_type: str) -> str:
+    if instance_type.startswith(("g", "vt")):
+        return "G and VT"
+    return "P" if instance_type.startswith("p") else "Standard"

@@ -10,14 +10,18 @@ from spotsweep_aws.stack import Stack
 
 
 def instances(aws: Aws, stack: Stack) -> list[dict[str, Any]]:
-    """Those that have not been terminated."""
+    """Describe the stack's instances that have not been terminated."""
     found = aws.instances(Filters=tagged({"spotsweep:stack": stack.name}))
-    return [each for each in found if each["State"]["Name"] != "terminated"]
+    return [instance for instance in found if instance["State"]["Name"] != "terminated"]
 
 
 def reap(aws: Aws, stack: Stack, *, all_volumes: bool = False) -> list[str]:
-    """Remove what is past its deadline, and schedules that have nothing left to remove. Returns their names."""
-    timing, removed = aws.timing, []
+    """Remove what is past its deadline, and schedules that have nothing left to remove. Return their names.
+
+    With `all_volumes`, detached volumes and unneeded schedules are removed however young they are.
+    """
+    timing = aws.timing
+    removed = []
 
     def is_overdue(resource: dict[str, Any], grace: float) -> bool:
         return timing.now() > float(tags_of(resource).get("spotsweep:deadline", "inf")) + grace

@@ -5,18 +5,19 @@ from typing import Any
 from spotsweep_aws.account import Aws, as_tags, tagged, tags_of
 from spotsweep_aws.ec2 import deadman
 from spotsweep_aws.ec2.context import LaunchContext
-from spotsweep_aws.ec2.ledger import Launch, Volume
+from spotsweep_aws.ec2.ledger import Launch, LaunchRequest, Volume
 from spotsweep_aws.errors import CloudError, ignoring
 from spotsweep_aws.stack import Stack
 
 DEVICE = "/dev/sdf"
-KIND = {"spotsweep:volume": "checkpoints"}  # Root volumes have all our other tags too.
+CHECKPOINT_TAG = {"spotsweep:volume": "checkpoints"}  # Root volumes have all our other tags too.
 
 
 def volumes_of(aws: Aws, stack: Stack, **tags: str) -> dict[str, dict[str, Any]]:
-    filters = tagged({f"spotsweep:{key}": value for key, value in {"stack": stack.name, **tags}.items()} | KIND)
-    found = aws.each("ec2", "describe_volumes", "Volumes", Filters=filters)
-    return {each["VolumeId"]: each for each in found if each["State"] not in ("deleting", "deleted")}
+    """Describe, by id, the stack's checkpoint volumes that have these `spotsweep:` tags."""
+    wanted = {f"spotsweep:{key}": value for key, value in {"stack": stack.name, **tags}.items()}
+    volumes = aws.each("ec2", "describe_volumes", "Volumes", Filters=tagged(wanted | CHECKPOINT_TAG))
+    return {volume["VolumeId"]: volume for volume in volumes if volume["State"] not in ("deleting", "deleted")}
 
 
 def delete_volume(aws: Aws, stack: Stack, volume: str) -> None:
@@ -26,75 +27,100 @@ def delete_volume(aws: Aws, stack: Stack, volume: str) -> None:
 
 
 class Volumes:
-    """`attach` and `release` do what can be done now, and are called again until they return True."""
+    """Manages one slot's volumes. `attach` and `release` never wait: call them again until they return True."""
 
-    def __init__(self, site: LaunchContext, slot: int) -> None:
-        self._site, self._slot, self._aws, self._timing = site, slot, site.aws, site.aws.timing
-
-    def _existing(self) -> dict[str, dict[str, Any]]:
-        return volumes_of(self._aws, self._site.stack, folder=self._site.folder, slot=str(self._slot))
-
-    def _is_recent(self, moment: float) -> bool:
-        return self._timing.now() < moment + self._timing.visible
+    def __init__(self, context: LaunchContext, slot: int) -> None:
+        self._context = context
+        self._aws = context.aws
+        self._stack = context.stack
+        self._timing = context.aws.timing
+        self._slot = slot
 
     def zone(self) -> str | None:
+        """Return the zone of the slot's volume, if it has one."""
         return next((volume["AvailabilityZone"] for volume in self._existing().values()), None)
 
     def attach(self, launch: Launch, earlier: list[Launch]) -> bool:
-        if (chosen := launch.volume) is None:
+        """Choose a volume, attach it to the launch's instance, and then release those of the earlier launches."""
+        chosen = launch.volume
+        if chosen is None:
             self._choose(launch, earlier)
             return False
         volume = self._existing().get(chosen.id, {})
-        if any(each["InstanceId"] == launch.instance for each in volume.get("Attachments", [])):
+        if any(attachment["InstanceId"] == launch.instance for attachment in volume.get("Attachments", [])):
             return self.release(earlier, keep=chosen.id)
-        if volume.get("State") == "error" or (not volume and chosen.new and not self._is_recent(chosen.at)):
+        never_appeared = not volume and chosen.new and not self._is_recent(chosen.at)
+        if volume.get("State") == "error" or never_appeared:
             raise CloudError(f"EC2 could not make the volume {chosen.id}. Check that the stack's KMS key is enabled.")
         if volume.get("State") == "available":
             with ignoring("IncorrectState", "VolumeInUse", "InvalidVolume.NotFound", "InvalidInstanceID.NotFound"):
                 self._aws.client("ec2").attach_volume(VolumeId=chosen.id, InstanceId=launch.instance, Device=DEVICE)
         return False
 
+    def release(self, launches: list[Launch], keep: str = "") -> bool:
+        """Delete the volumes of these ended launches, except the one to `keep`, once EC2 has detached them."""
+        unreleased = [launch for launch in launches if launch.may_have_a_volume]
+        if not unreleased:
+            return True
+        existing = self._existing()
+        volumes = [launch.volume for launch in unreleased if launch.volume]
+        recorded = {volume.id: volume for volume in volumes if volume.id != keep}
+        unwanted = _created_for(launches, existing) - {keep}
+        is_busy = any(existing[name]["State"] in ("in-use", "creating") for name in unwanted)
+        is_unseen = any(self._is_recent(volume.at) for name, volume in recorded.items() if name not in existing)
+        has_just_ended = any(launch.end and self._is_recent(launch.end.at) for launch in unreleased)
+        if is_unseen or (is_busy and has_just_ended):
+            return False
+        for name in unwanted:
+            with ignoring("VolumeInUse", "IncorrectState"):  # It is stuck; its schedule or `reap` will delete it.
+                delete_volume(self._aws, self._stack, name)
+        for name in recorded.keys() - unwanted:  # Already gone. Having no tags, it is not even ours to delete.
+            deadman.disarm(self._aws, self._stack, name)
+        if not is_busy:
+            for launch in unreleased:
+                self._context.ledger.record(launch.number, "released", self._timing.now())
+        return True
+
     def _choose(self, launch: Launch, earlier: list[Launch]) -> None:
-        """The last volume if it is in this zone and comes free in time. Otherwise a new one, to be filled from S3."""
-        order, ec2, stack = launch.order, self._aws.client("ec2"), self._site.stack
-        last = self._existing().get(next((each.volume.id for each in reversed(earlier) if each.volume), ""), {})
-        state = last["State"] if last.get("AvailabilityZone") == order.offer.zone else None
-        if state == "in-use" and self._is_recent(order.at):
+        """Reuse the last volume if it is in this zone and comes free in time, or create one to be filled from S3."""
+        request = launch.order
+        earlier_ids = [other.volume.id for other in earlier if other.volume]
+        last_id = earlier_ids[-1] if earlier_ids else ""
+        last = self._existing().get(last_id, {})
+        state = last["State"] if last.get("AvailabilityZone") == request.offer.zone else None
+        if state == "in-use" and self._is_recent(request.at):
             return
         if state == "available":
-            chosen = last["VolumeId"]
-            ec2.create_tags(Resources=[chosen], Tags=as_tags({"spotsweep:deadline": order.tags["spotsweep:deadline"]}))
+            chosen = last_id
+            new_deadline = as_tags({"spotsweep:deadline": request.tags["spotsweep:deadline"]})
+            self._aws.client("ec2").create_tags(Resources=[chosen], Tags=new_deadline)
         else:
-            chosen = ec2.create_volume(
-                ClientToken=order.request["ClientToken"],
-                AvailabilityZone=order.offer.zone,
-                Size=order.volume_gib,
-                VolumeType="gp3",
-                Encrypted=True,
-                KmsKeyId=stack.outputs["Key"],
-                TagSpecifications=[{"ResourceType": "volume", "Tags": as_tags(order.tags | KIND)}],
-            )["VolumeId"]
-        deadman.arm(self._aws, stack, chosen, order.volume_gone_by - self._timing.shutdown)
-        is_used = any(each.booted and each.volume and each.volume.id == chosen for each in earlier)
-        self._site.ledger.record(launch.number, "volume", Volume(id=chosen, at=self._timing.now(), new=not is_used))
+            chosen = self._create(request)
+        deadman.arm(self._aws, self._stack, chosen, request.volume_gone_by - self._timing.shutdown)
+        is_used = any(other.booted and other.volume and other.volume.id == chosen for other in earlier)
+        self._context.ledger.record(launch.number, "volume", Volume(id=chosen, at=self._timing.now(), new=not is_used))
 
-    def release(self, launches: list[Launch], keep: str = "") -> bool:
-        """Delete the volumes of these launches, which have ended, once EC2 has detached them."""
-        if not (unreleased := [each for each in launches if each.may_have_a_volume]):
-            return True
-        existing, numbers = self._existing(), {str(each.number) for each in launches}
-        recorded = {each.volume.id: each.volume for each in unreleased if each.volume and each.volume.id != keep}
-        # By tag, in case a controller died before it could record one.
-        doomed = {name for name, volume in existing.items() if tags_of(volume)["spotsweep:launch"] in numbers} - {keep}
-        is_busy = any(existing[name]["State"] in ("in-use", "creating") for name in doomed)
-        is_unseen = any(self._is_recent(each.at) for name, each in recorded.items() if name not in existing)
-        if is_unseen or (is_busy and any(each.end and self._is_recent(each.end.at) for each in unreleased)):
-            return False
-        for name in doomed:
-            with ignoring("VolumeInUse", "IncorrectState"):  # It is stuck; its schedule or `reap` will get it.
-                delete_volume(self._aws, self._site.stack, name)
-        for name in recorded.keys() - doomed:  # Already gone. Having no tags, it is not even ours to delete.
-            deadman.disarm(self._aws, self._site.stack, name)
-        for each in () if is_busy else unreleased:
-            self._site.ledger.record(each.number, "released", self._timing.now())
-        return True
+    def _create(self, request: LaunchRequest) -> str:
+        volume = self._aws.client("ec2").create_volume(
+            ClientToken=request.request["ClientToken"],
+            AvailabilityZone=request.offer.zone,
+            Size=request.volume_gib,
+            VolumeType="gp3",
+            Encrypted=True,
+            KmsKeyId=self._stack.outputs["Key"],
+            TagSpecifications=[{"ResourceType": "volume", "Tags": as_tags(request.tags | CHECKPOINT_TAG)}],
+        )
+        return volume["VolumeId"]
+
+    def _existing(self) -> dict[str, dict[str, Any]]:
+        return volumes_of(self._aws, self._stack, folder=self._context.folder, slot=str(self._slot))
+
+    def _is_recent(self, moment: float) -> bool:
+        """Whether EC2's replies may not yet show a change that was made at this moment."""
+        return self._timing.now() < moment + self._timing.visible
+
+
+def _created_for(launches: list[Launch], volumes: dict[str, dict[str, Any]]) -> set[str]:
+    """Find the launches' volumes by tag, in case a controller died before it could record one."""
+    numbers = {str(launch.number) for launch in launches}
+    return {name for name, volume in volumes.items() if tags_of(volume)["spotsweep:launch"] in numbers}

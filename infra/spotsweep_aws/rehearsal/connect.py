@@ -26,21 +26,23 @@ TIMING = Timing(
 
 
 def dummy_session() -> boto3.Session:
-    """It reads neither the user's credentials nor their profile."""
+    """Return a session that reads neither the user's credentials nor their profile."""
     nothing: Any = {"profile": None, "config_file": os.devnull, "credentials_file": os.devnull}
     core = botocore.session.Session({name: (None, None, value, None) for name, value in nothing.items()})
     return boto3.Session("rehearsal", "rehearsal", region_name=REGION, botocore_session=core)
 
 
 def connect(endpoint: str, reclaims: int = 0) -> Aws:
+    """Connect to the rehearsal's server. The first `reclaims` instances that are launched will be reclaimed."""
     session = dummy_session()
     Strict(TIMING, reclaims=reclaims).install(session)
     return Aws(session, TIMING, endpoint)
 
 
 def instance_environment(endpoint: str, instance: str) -> dict[str, str]:
-    """For a process that plays an instance. Its access key tells the server which one."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | {
+    """Return the environment of a process that plays an instance. Its access key tells the server which one."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    return inherited | {
         "AWS_ENDPOINT_URL": endpoint,
         "AWS_ACCESS_KEY_ID": instance,
         "AWS_SECRET_ACCESS_KEY": "rehearsal",
@@ -54,7 +56,7 @@ def instance_environment(endpoint: str, instance: str) -> dict[str, str]:
 
 
 def put_manifest(aws: Aws, name: str, login: dict[str, str]) -> None:
-    """In place of a push: moto has no registry, and a rehearsal needs no container engine."""
+    """Register an empty image instead of pushing one: moto has no registry, and a rehearsal needs no Docker."""
     repository, _, tag = name.partition("/")[2].partition(":")
     manifest = {
         "schemaVersion": 2,

@@ -16,13 +16,20 @@ SHUTDOWN_SECONDS = 10
 
 
 class Instance:
+    """Runs the worker as a subprocess, uploads its log, and plays out a reclaim if the instance is tagged for one."""
+
     def __init__(
         self, aws: Aws, endpoint: str, command: list[str], name: str, tags: dict[str, str], disk: Path
     ) -> None:
-        folder, launch = tags["spotsweep:folder"], tags["spotsweep:launch"]
-        self._store, self._log_key = S3Store(folder, aws), f"logs/{machine_name(int(launch))}.log"
-        self._is_doomed, self._log, self._shipped = tags["rehearsal:reclaim"] == "True", disk / f"{name}.log", 0
-        self._notice_at = self._kill_at = float("inf")
+        folder = tags["spotsweep:folder"]
+        launch = tags["spotsweep:launch"]
+        self._store = S3Store(folder, aws)
+        self._log = disk / f"{name}.log"
+        self._log_key = f"logs/{machine_name(int(launch))}.log"
+        self._uploaded_bytes = 0
+        self._will_be_reclaimed = tags["rehearsal:reclaim"] == "True"
+        self._notice_at = float("inf")
+        self._kill_at = float("inf")
         disk.mkdir(parents=True, exist_ok=True)
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
@@ -30,7 +37,7 @@ class Instance:
             )
 
     def began_a_trial(self) -> None:
-        if self._is_doomed:
+        if self._will_be_reclaimed:
             self._notice_at = min(self._notice_at, time.time())
 
     @property
@@ -44,20 +51,21 @@ class Instance:
     def ending(self) -> str | None:
         if time.time() > self._notice_at + NOTICE_SECONDS:
             self._process.kill()
-        if not self._ship_log():
+        if not self._upload_log():
             return None
         return "Server.SpotInstanceTermination" if self.has_notice else "Client.InstanceInitiatedShutdown"
 
     def shut_down(self) -> bool:
         self._kill_at = min(self._kill_at, time.time() + SHUTDOWN_SECONDS)
         self._process.send_signal(signal.SIGKILL if time.time() > self._kill_at else signal.SIGTERM)
-        return self._ship_log()
+        return self._upload_log()
 
-    def _ship_log(self) -> bool:
-        """True if that was the last of it."""
+    def _upload_log(self) -> bool:
+        """Upload the log if it has grown. Return True if the process had exited, so that the log is complete."""
         has_exited = self.has_exited
         with suppress(FileNotFoundError):
-            if len(text := self._log.read_bytes()) != self._shipped:
+            text = self._log.read_bytes()
+            if len(text) != self._uploaded_bytes:
                 self._store.put(self._log_key, text)
-                self._shipped = len(text)
+                self._uploaded_bytes = len(text)
         return has_exited

@@ -21,40 +21,57 @@ from spotsweep_aws.rehearsal.world import World
 
 IDLE_TICK_SECONDS = 2
 CALLER_AND_SERVICE = re.compile(r"Credential=([^/]*)/[^/]*/[^/]*/([^/]*)|$")
-CHANGING = re.compile(rb"<(AttachVolume|TerminateInstances|DeleteVolume)Response")
+STATE_CHANGE = re.compile(rb"<(AttachVolume|TerminateInstances|DeleteVolume)Response")
 
 
 class Rehearsal:
+    """A WSGI application that answers as AWS does, and as each instance's metadata service does."""
+
     def __init__(self, folder: Path, endpoint: str, worker_command: list[str]) -> None:
-        self._volumes, self._endpoint, self._command = folder / "volumes", endpoint, worker_command
+        self._endpoint = endpoint
+        self._command = worker_command
+        self._volumes = folder / "volumes"
         shutil.rmtree(self._volumes, ignore_errors=True)
-        self._moto, self._buckets = DomainDispatcherApplication(create_backend_app), Buckets(folder / "buckets")
+        self._moto = DomainDispatcherApplication(create_backend_app)
+        self._buckets = Buckets(folder / "buckets")
         self._aws = Aws(dummy_session(), TIMING, endpoint)
         self._world = World(self._aws, self._boot)
         self._instances: dict[str, Instance] = {}
         self._changed = threading.Event()
         self._one_at_a_time = threading.Lock()  # moto's conditional writes are not atomic.
 
-    def _boot(self, name: str, tags: dict[str, str], volume: str) -> Instance:
-        self._instances[name] = Instance(self._aws, self._endpoint, self._command, name, tags, self._volumes / volume)
-        return self._instances[name]
-
     def __call__(self, environ: Any, start_response: Any) -> Any:
         request = Request(environ, shallow=True)
         if match := re.match(r"/rehearsal/([\w-]+)/(.*)", request.path):
-            return self._metadata(request, self._instances.get(match[1]), match[2])(environ, start_response)
+            name, path = match.groups()
+            response = self._metadata(request, self._instances.get(name), path)
+        else:
+            response = self._call_moto(request)
+        return response(environ, start_response)
+
+    def run_world(self) -> None:
+        """Advance the world for ever: at once when something changes, and otherwise every few seconds."""
+        while True:
+            self._wait_for_change()
+            try:
+                self._world.tick()
+                self._forget_deleted_volumes()
+            except Exception:
+                traceback.print_exc()
+
+    def _call_moto(self, request: Request) -> Response:
         caller, service = CALLER_AND_SERVICE.findall(request.headers.get("Authorization", ""))[0]
         with self._one_at_a_time:
             if service == "s3":
-                self._buckets.before(request)
-            response = Response.from_app(self._moto, environ, buffered=True)
+                self._buckets.load(request)
+            response = Response.from_app(self._moto, request.environ, buffered=True)
             if service == "s3":
-                self._buckets.after(request)
+                self._buckets.save(request)
         if caller in self._instances and request.method == "PUT" and "/trials/" in request.path:
             self._instances[caller].began_a_trial()
-        if service == "ec2" and CHANGING.search(response.data[:200]):
+        if service == "ec2" and STATE_CHANGE.search(response.data[:200]):
             self._changed.set()
-        return response(environ, start_response)
+        return response
 
     def _metadata(self, request: Request, instance: Instance | None, path: str) -> Response:
         if path == "latest/api/token" and request.method == "PUT":
@@ -64,17 +81,15 @@ class Rehearsal:
         has_notice = instance and instance.has_notice and path == "latest/meta-data/spot/instance-action"
         return Response('{"action": "terminate"}') if has_notice else Response(status=404)
 
-    def turn(self) -> None:
-        while True:
-            for _ in range(10 * IDLE_TICK_SECONDS):
-                if self._changed.wait(0.1) or any(self._instances[name].has_exited for name in self._world.machines):
-                    break
-            self._changed.clear()
-            try:
-                self._world.tick()
-                self._forget_deleted_volumes()
-            except Exception:
-                traceback.print_exc()
+    def _boot(self, name: str, tags: dict[str, str], volume: str) -> Instance:
+        self._instances[name] = Instance(self._aws, self._endpoint, self._command, name, tags, self._volumes / volume)
+        return self._instances[name]
+
+    def _wait_for_change(self) -> None:
+        for _ in range(10 * IDLE_TICK_SECONDS):
+            if self._changed.wait(0.1) or any(self._instances[name].has_exited for name in self._world.machines):
+                break
+        self._changed.clear()
 
     def _forget_deleted_volumes(self) -> None:
         if folders := list(self._volumes.glob("vol-*")):
@@ -90,5 +105,5 @@ def serve(folder: Path, listener: int, worker_command: list[str]) -> None:
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = make_server("127.0.0.1", 0, lambda *call: rehearsal(*call), threaded=True, fd=listener)
     rehearsal = Rehearsal(folder, f"http://127.0.0.1:{server.socket.getsockname()[1]}", worker_command)
-    threading.Thread(target=rehearsal.turn, daemon=True).start()
+    threading.Thread(target=rehearsal.run_world, daemon=True).start()
     server.serve_forever()

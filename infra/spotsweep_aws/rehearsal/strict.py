@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime
+from itertools import product
 from typing import Any, NoReturn
 
 import boto3
@@ -17,8 +18,8 @@ from botocore.exceptions import ClientError
 from spotsweep_aws.account import Timing, as_tags, tagged, tags_of
 from spotsweep_aws.ec2.offers import LIST_PRICES
 
-Request = dict[str, Any]
-Moto = Callable[[str, Request], Any]  # Sends an operation past this layer.
+Payload = dict[str, Any]  # A request, or a resource in a reply.
+Moto = Callable[[str, Payload], Any]  # Sends an operation past this layer.
 
 BUCKET_PREFIX = "spotsweep-rehearsal-"
 AMI = {
@@ -42,56 +43,64 @@ def list_price(instance_type: str) -> float:
 
 
 def spot_price(instance_type: str, zone: str) -> float:
-    """Made up: some 40% of the list price."""
+    """Make up a spot price: about 40% of the list price, varying by zone."""
     return round(list_price(instance_type) * (0.36 + 0.02 * (ord(zone[-1]) % 5)), 4)
 
 
 class Strict:
-    """`lag` is how long a change takes to show. The first `reclaims` instances are marked for the world to reclaim."""
+    """Intercepts a session's calls. A method named `<service>_<operation>` handles that call; moto gets the rest.
+
+    `lag` is how long a change takes to show. The first `reclaims` instances are tagged for the world to reclaim.
+    """
 
     def __init__(self, timing: Timing, *, lag: float = 0, reclaims: int = 0) -> None:
-        self._now, self._lag, self._reclaims = timing.now, lag, reclaims
-        self._changed: dict[tuple[str, str], float] = {}
+        self._now = timing.now
+        self._lag = lag
+        self._reclaims = reclaims
+        self._first_seen: dict[tuple[str, str], float] = {}  # By resource and state.
 
     def install(self, session: boto3.Session) -> None:
         strict = self
 
         class Intercepted:
-            def _make_api_call(self: Any, operation: str, request: Request) -> Any:
-                return strict.call(self.meta.service_model.service_name, operation, request, super()._make_api_call)  # type: ignore[misc]
+            def _make_api_call(self: Any, operation: str, request: Payload) -> Any:
+                moto = super()._make_api_call  # type: ignore[misc]
+                return strict.call(self.meta.service_model.service_name, operation, request, moto)
 
         session.events.register("creating-client-class", lambda base_classes, **_: base_classes.insert(0, Intercepted))
 
-    def call(self, service: str, operation: str, request: Request, moto: Moto) -> Any:
+    def call(self, service: str, operation: str, request: Payload, moto: Moto) -> Any:
         handler = getattr(self, f"{service.replace('-', '_')}_{xform_name(operation)}", None)
         return handler(request, moto) if handler else moto(operation, request)
 
     def refusal(self, market: str, instance_type: str, zone: str) -> str | None:
-        """The error code for a launch, if there is no room for it. Tests override this."""
+        """Return the error code for a launch if there is no capacity for it. Tests override this."""
         return None
 
     def _age(self, resource: str, state: str) -> float:
-        """How long ago we first saw a resource in a state."""
+        """Return how long ago we first saw a resource in a state."""
         now = self._now()
-        return now - self._changed.setdefault((resource, state), now)
+        return now - self._first_seen.setdefault((resource, state), now)
 
-    def _is_hidden(self, resource: Request) -> bool:
+    def _is_hidden(self, resource: Payload) -> bool:
         return self._now() - float(tags_of(resource).get("rehearsal:at", 0)) < self._lag
 
-    def _replayed(self, request: Request, earlier: list[Request]) -> Request | None:
+    def _replayed(self, request: Payload, earlier: list[Payload]) -> Payload | None:
+        """Return the resource that an earlier request with the same client token made, if there is one."""
         if len(request["ClientToken"]) > 64:
             refuse("InvalidParameterValue", "The client token is too long")
         if earlier and tags_of(earlier[0])["rehearsal:request"] != fingerprint(request):
             refuse("IdempotentParameterMismatch")
         return earlier[0] if earlier else None
 
-    def _stamped(self, request: Request, token: str, **more: str) -> Request:
+    def _with_tags(self, request: Payload, token: str, **more: str) -> Payload:
+        """Add the `rehearsal:` tags, by which the resource's age and a replay of its request are known."""
         own = {"token": token, "request": fingerprint(request), "at": str(self._now()), **more}
         first, *others = request["TagSpecifications"]
         tags = first["Tags"] + as_tags({f"rehearsal:{key}": value for key, value in own.items()})
         return request | {"TagSpecifications": [first | {"Tags": tags}, *others]}
 
-    def ec2_run_instances(self, request: Request, moto: Moto) -> Any:
+    def ec2_run_instances(self, request: Payload, moto: Moto) -> Any:
         if len(request["UserData"].encode()) > 16 * 1024:
             refuse("InvalidUserData.Malformed")
         if request["BlockDeviceMappings"][0]["Ebs"]["VolumeSize"] < 75:
@@ -100,15 +109,16 @@ class Strict:
         zone = subnet["AvailabilityZone"]
         token = f"{request['ClientToken']} {zone}"
         found = moto("DescribeInstances", {"Filters": tagged({"rehearsal:token": token})})["Reservations"]
-        if earlier := self._replayed(request, [each["Instances"][0] for each in found]):
+        if earlier := self._replayed(request, [reservation["Instances"][0] for reservation in found]):
             return {"Instances": [earlier]}
         market = "spot" if "InstanceMarketOptions" in request else "on-demand"
         if code := self.refusal(market, request["InstanceType"], zone):
             refuse(code, status=500 if code == "InsufficientInstanceCapacity" else 400)
-        doomed, self._reclaims = self._reclaims > 0, self._reclaims - 1
-        return moto("RunInstances", self._stamped(request, token, market=market, reclaim=str(doomed)))
+        will_be_reclaimed = self._reclaims > 0
+        self._reclaims -= 1
+        return moto("RunInstances", self._with_tags(request, token, market=market, reclaim=str(will_be_reclaimed)))
 
-    def ec2_describe_instances(self, request: Request, moto: Moto) -> Any:
+    def ec2_describe_instances(self, request: Payload, moto: Moto) -> Any:
         try:
             reply = moto("DescribeInstances", request)
         except ClientError as error:
@@ -117,108 +127,126 @@ class Strict:
             # It went down with an earlier rehearsal, and should not be billed for the time since.
             gone = {"State": {"Name": "terminated"}, "StateTransitionReason": "(1970-01-02 00:00:00 GMT)"}
             return {"Reservations": [{"Instances": [gone]}]}
-        reply["Reservations"] = [each for each in reply["Reservations"] if not self._is_hidden(each["Instances"][0])]
-        if request.get("InstanceIds") and not reply["Reservations"]:
+        found = reply["Reservations"]
+        visible = [reservation for reservation in found if not self._is_hidden(reservation["Instances"][0])]
+        if request.get("InstanceIds") and not visible:
             refuse("InvalidInstanceID.NotFound")
-        for instance in (each for reservation in reply["Reservations"] for each in reservation["Instances"]):
-            tags, state = tags_of(instance), instance["State"]["Name"]
-            if self._age(instance["InstanceId"], state) < self._lag:
-                instance["State"]["Name"] = {"running": "pending", "terminated": "shutting-down"}.get(state, state)
-            if "rehearsal:reason" in tags:
-                instance["StateReason"] = {"Code": tags["rehearsal:reason"], "Message": tags["rehearsal:reason"]}
-                ended = datetime.fromtimestamp(float(tags["rehearsal:ended"]), UTC)
-                instance["StateTransitionReason"] = f"Initiated ({ended:%Y-%m-%d %H:%M:%S} GMT)"
-        return reply
+        for reservation in visible:
+            for instance in reservation["Instances"]:
+                self._correct_state(instance)
+        return reply | {"Reservations": visible}
 
-    def _instance(self, name: str, moto: Moto) -> Request:
+    def _correct_state(self, instance: Payload) -> None:
+        """Show a recent change of state as still under way, and say why a terminated instance ended."""
+        tags = tags_of(instance)
+        state = instance["State"]["Name"]
+        if self._age(instance["InstanceId"], state) < self._lag:
+            instance["State"]["Name"] = {"running": "pending", "terminated": "shutting-down"}.get(state, state)
+        if "rehearsal:reason" in tags:
+            instance["StateReason"] = {"Code": tags["rehearsal:reason"], "Message": tags["rehearsal:reason"]}
+            ended = datetime.fromtimestamp(float(tags["rehearsal:ended"]), UTC)
+            instance["StateTransitionReason"] = f"Initiated ({ended:%Y-%m-%d %H:%M:%S} GMT)"
+
+    def _instance(self, name: str, moto: Moto) -> Payload:
         return self.ec2_describe_instances({"InstanceIds": [name]}, moto)["Reservations"][0]["Instances"][0]
 
-    def ec2_terminate_instances(self, request: Request, moto: Moto) -> Any:
+    def ec2_terminate_instances(self, request: Payload, moto: Moto) -> Any:
         for name in request["InstanceIds"]:
-            if "InstanceId" in (instance := self._instance(name, moto)) and "rehearsal:reason" not in tags_of(instance):
+            instance = self._instance(name, moto)
+            if "InstanceId" in instance and "rehearsal:reason" not in tags_of(instance):
                 terminate(moto, name, "Client.UserInitiatedShutdown", self._now())
         return {}
 
-    def ec2_create_volume(self, request: Request, moto: Moto) -> Any:
+    def ec2_create_volume(self, request: Payload, moto: Moto) -> Any:
         token = f"{request['ClientToken']} volume"
         found = moto("DescribeVolumes", {"Filters": tagged({"rehearsal:token": token})})["Volumes"]
-        return self._replayed(request, found) or moto("CreateVolume", self._stamped(request, token))
+        return self._replayed(request, found) or moto("CreateVolume", self._with_tags(request, token))
 
-    def ec2_describe_volumes(self, request: Request, moto: Moto) -> Any:
-        volumes = [each for each in moto("DescribeVolumes", request)["Volumes"] if not self._is_hidden(each)]
+    def ec2_describe_volumes(self, request: Payload, moto: Moto) -> Any:
+        volumes = [volume for volume in moto("DescribeVolumes", request)["Volumes"] if not self._is_hidden(volume)]
         for volume in volumes:
             if volume["State"] == "in-use":
-                self._changed.pop((volume["VolumeId"], "available"), None)
+                self._first_seen.pop((volume["VolumeId"], "available"), None)
             elif self._age(volume["VolumeId"], "available") < self._lag:
-                volume["State"] = "in-use" if (volume["VolumeId"], "attached") in self._changed else "creating"
+                volume["State"] = "in-use" if (volume["VolumeId"], "attached") in self._first_seen else "creating"
         return {"Volumes": volumes}
 
-    def _available(self, volume_id: str, moto: Moto) -> Request:
-        if not (volumes := self.ec2_describe_volumes({"VolumeIds": [volume_id]}, moto)["Volumes"]):
+    def _available(self, volume_id: str, moto: Moto) -> Payload:
+        """Describe a volume, or refuse as EC2 does if it is not available."""
+        volumes = self.ec2_describe_volumes({"VolumeIds": [volume_id]}, moto)["Volumes"]
+        if not volumes:
             refuse("InvalidVolume.NotFound")
         if volumes[0]["State"] != "available":
             refuse("VolumeInUse" if volumes[0]["State"] == "in-use" else "IncorrectState")
         return volumes[0]
 
-    def ec2_attach_volume(self, request: Request, moto: Moto) -> Any:
+    def ec2_attach_volume(self, request: Payload, moto: Moto) -> Any:
         volume = self._available(request["VolumeId"], moto)
         instance = self._instance(request["InstanceId"], moto)
         if instance["State"]["Name"] != "running":
             refuse("IncorrectState")
         if instance["Placement"]["AvailabilityZone"] != volume["AvailabilityZone"]:
             refuse("InvalidVolume.ZoneMismatch")
-        self._age(request["VolumeId"], "attached")
+        self._first_seen.setdefault((request["VolumeId"], "attached"), self._now())
         return moto("AttachVolume", request)
 
-    def ec2_delete_volume(self, request: Request, moto: Moto) -> Any:
+    def ec2_delete_volume(self, request: Payload, moto: Moto) -> Any:
         self._available(request["VolumeId"], moto)
         return moto("DeleteVolume", request)
 
-    def ec2_describe_spot_price_history(self, request: Request, moto: Moto) -> Any:
-        zones = [each["ZoneName"] for each in moto("DescribeAvailabilityZones", {})["AvailabilityZones"]]
-        places = [(name, zone) for name in request["InstanceTypes"] for zone in zones]
-        prices = [{"InstanceType": n, "AvailabilityZone": z, "SpotPrice": str(spot_price(n, z))} for n, z in places]
+    def ec2_describe_spot_price_history(self, request: Payload, moto: Moto) -> Any:
+        zones = [zone["ZoneName"] for zone in moto("DescribeAvailabilityZones", {})["AvailabilityZones"]]
+        prices = [
+            {"InstanceType": name, "AvailabilityZone": zone, "SpotPrice": str(spot_price(name, zone))}
+            for name, zone in product(request["InstanceTypes"], zones)
+        ]
         return {"SpotPriceHistory": prices}
 
-    def ec2_describe_images(self, request: Request, moto: Moto) -> Any:
+    def ec2_describe_images(self, request: Payload, moto: Moto) -> Any:
         return {"Images": [AMI]}
 
-    def ssm_get_parameter(self, request: Request, moto: Moto) -> Any:
+    def ssm_get_parameter(self, request: Payload, moto: Moto) -> Any:
         is_public = request["Name"].startswith("/aws/")
         return {"Parameter": {"Value": AMI["ImageId"]}} if is_public else moto("GetParameter", request)
 
-    def pricing_get_products(self, request: Request, moto: Moto) -> Any:
-        name = next(each["Value"] for each in request["Filters"] if each["Field"] == "instanceType")
+    def pricing_get_products(self, request: Payload, moto: Moto) -> Any:
+        name = next(match["Value"] for match in request["Filters"] if match["Field"] == "instanceType")
         term = {"priceDimensions": {"hour": {"pricePerUnit": {"USD": str(list_price(name))}}}}
         return {"PriceList": [json.dumps({"terms": {"OnDemand": {"term": term}}})]}
 
-    def service_quotas_get_service_quota(self, request: Request, moto: Moto) -> Any:
+    def service_quotas_get_service_quota(self, request: Payload, moto: Moto) -> Any:
         return {"Quota": {"Value": 64.0}}
 
-    def scheduler_create_schedule(self, request: Request, moto: Moto) -> Any:
+    def scheduler_create_schedule(self, request: Payload, moto: Moto) -> Any:
         if not re.fullmatch(r"[0-9a-zA-Z_.-]{1,64}", request["Name"]):
             refuse("ValidationException", "Invalid schedule name")
         return moto("CreateSchedule", request)
 
-    def cloudformation_create_stack(self, request: Request, moto: Moto) -> Any:
+    def cloudformation_create_stack(self, request: Payload, moto: Moto) -> Any:
         return moto("CreateStack", _with_names(request))
 
-    def cloudformation_update_stack(self, request: Request, moto: Moto) -> Any:
+    def cloudformation_update_stack(self, request: Payload, moto: Moto) -> Any:
         (stack,) = moto("DescribeStacks", {"StackName": request["StackName"]})["Stacks"]
-        if all(each in stack["Parameters"] for each in request["Parameters"]) and tags_of(stack) == tags_of(request):
+        has_same_parameters = all(parameter in stack["Parameters"] for parameter in request["Parameters"])
+        if has_same_parameters and tags_of(stack) == tags_of(request):
             refuse("ValidationError", "No updates are to be performed.")
         return moto("UpdateStack", _with_names(request))
 
 
-def _with_names(request: Request) -> Request:
-    """moto makes up an invalid name for a repository, and the next rehearsal must find the bucket under the same."""
-    name, template = BUCKET_PREFIX + request["StackName"].lower(), request["TemplateBody"]
+def _with_names(request: Payload) -> Payload:
+    """Name the bucket and the repository in the template.
+
+    moto makes up an invalid name for a repository, and the next rehearsal must find the bucket under the same name.
+    """
+    name = BUCKET_PREFIX + request["StackName"].lower()
+    template = request["TemplateBody"]
     for key, neighbour in (("BucketName", "BucketEncryption"), ("RepositoryName", "EmptyOnDelete")):
         template = template.replace(f"{neighbour}:", f"{key}: {name}\n      {neighbour}:")
     return request | {"TemplateBody": template}
 
 
 def terminate(moto: Moto, instance: str, reason: str, now: float) -> None:
+    """Terminate an instance in moto, and tag it with when and why it ended."""
     tags = as_tags({"rehearsal:reason": reason, "rehearsal:ended": str(now)})
     moto("CreateTags", {"Resources": [instance], "Tags": tags})
     moto("TerminateInstances", {"InstanceIds": [instance]})

@@ -14,25 +14,31 @@ VOLUME_WAIT_SECONDS = 600  # As in the boot script.
 
 
 class Machine(Protocol):
+    """What runs on a booted instance."""
+
     def ending(self) -> str | None:
-        """EC2's reason code, once the machine has gone of its own accord or been reclaimed."""
+        """Return EC2's reason code once the machine has powered off or been reclaimed, and None until then."""
 
     def shut_down(self) -> bool:
-        """Ask it to stop, as a termination does. True once it has."""
+        """Ask the machine to stop, as a termination does. Return True once it has."""
 
 
 class World:
-    """`aws` reaches moto directly. `boot` starts a machine from an instance's id, its tags and its volume's id."""
+    """Moves moto's instances and schedules on with each `tick`.
+
+    `aws` reaches moto directly. `boot` starts a machine from an instance's id, its tags and its volume's id.
+    """
 
     def __init__(self, aws: Aws, boot: Callable[[str, dict[str, str], str], Machine]) -> None:
-        self._aws, self._boot = aws, boot
+        self._aws = aws
+        self._boot = boot
         self._moto = aws.client("ec2")._make_api_call
         self.machines: dict[str, Machine] = {}
 
     def tick(self) -> None:
         now = self._aws.timing.now()
         filters = [{"Name": "instance-state-name", "Values": ["running"]}]
-        running = {each["InstanceId"]: each for each in self._aws.instances(Filters=filters)}
+        running = {instance["InstanceId"]: instance for instance in self._aws.instances(Filters=filters)}
         for name, machine in list(self.machines.items()):
             if name not in running and machine.shut_down():
                 del self.machines[name]
@@ -42,6 +48,7 @@ class World:
         self._fire_schedules(now)
 
     def _advance(self, name: str, instance: dict[str, Any], now: float) -> str | None:
+        """Boot the instance once it has its volume. Return EC2's reason code if it ends now."""
         tags = tags_of(instance)
         if "spotsweep:deadline" not in tags:
             return None
@@ -60,7 +67,8 @@ class World:
         for name in list(self._aws.each("scheduler", "list_schedules", "Schedules[].Name")):
             with ignoring("ResourceNotFoundException"):
                 schedule = scheduler.get_schedule(Name=name)
-                if now >= datetime.fromisoformat(schedule["ScheduleExpression"][3:-1]).replace(tzinfo=UTC).timestamp():
+                due = schedule["ScheduleExpression"].removeprefix("at(").removesuffix(")")
+                if now >= datetime.fromisoformat(due).replace(tzinfo=UTC).timestamp():
                     self._fire(schedule["Target"], now)
                     scheduler.delete_schedule(Name=name)
 

@@ -18,7 +18,7 @@ from spotsweep_aws.ec2.launcher import Launcher
 from spotsweep_aws.ec2.ledger import Launch, Ledger
 from spotsweep_aws.errors import CloudError
 from spotsweep_aws.rehearsal.connect import dummy_session
-from spotsweep_flows.backends.ec2 import site_of
+from spotsweep_flows.backends.ec2_fleet import launch_context
 from support import inputs_of, write_photos, write_spec
 
 SCHEDULES = int(os.environ.get("FAULT_SCHEDULES", 12))
@@ -35,7 +35,7 @@ def stack():
 def inputs(tmp_path_factory):
     photos = write_photos(tmp_path_factory.mktemp("photos"))
     inputs = inputs_of(write_spec(tmp_path_factory.mktemp("spec"), data={"source": str(photos)}))
-    assert inputs.data  # DecodedImage once, for every copy.
+    assert inputs.data  # Decoded once, for every copy.
     return inputs
 
 
@@ -53,11 +53,11 @@ def launches(simulation):
 
 
 def boot(simulation):
-    (slot,) = simulation.slots()
+    (supervisor,) = simulation.supervisors()
     while not any(launch.booted for launch in launches(simulation)[-1:] if not launch.stopped):
-        slot.step()
+        supervisor.step()
         simulation.tick()
-    return slot
+    return supervisor
 
 
 @pytest.mark.parametrize("seed", range(SCHEDULES))
@@ -92,7 +92,8 @@ def test_any_faults_end_in_exactly_the_trials_within_the_cap_and_with_nothing_le
             ending == "finished" or (ending == "stuck" and faults.hang) or (ending == "budget" and budget.dollars < 1)
         )
     assert not reaper.instances(simulation.plain, simulation.stack)
-    assert len({tags_of(each)["spotsweep:launch"] for each in simulation.instances()}) == len(simulation.instances())
+    numbers = [tags_of(instance)["spotsweep:launch"] for instance in simulation.instances()]
+    assert len(set(numbers)) == len(numbers)
     simulation.tick(3600 * (6 if budget.dollars > 1 else 1) if simulation.leftovers() else 0)
     reaper.reap(simulation.plain, simulation.stack)
     assert simulation.leftovers() == []
@@ -153,7 +154,7 @@ def test_aws_removes_everything_within_the_cap_when_the_controller_never_returns
     assert 0.4 < simulation.bill() <= 0.5
 
 
-def test_a_machine_that_fails_its_status_checks_is_replaced(simulate):
+def test_an_instance_that_fails_its_status_checks_is_replaced(simulate):
     simulation = simulate(Faults())
     boot(simulation)
     hung, since = launches(simulation)[0].instance, datetime.fromtimestamp(simulation.now, UTC)
@@ -161,9 +162,9 @@ def test_a_machine_that_fails_its_status_checks_is_replaced(simulate):
 
     def status(request, moto):
         reply = moto("DescribeInstanceStatus", request)
-        for each in reply["InstanceStatuses"]:
-            if each["InstanceId"] == hung:
-                each["InstanceStatus"]["Details"] = [{"Status": "failed", "ImpairedSince": since}]
+        for entry in reply["InstanceStatuses"]:
+            if entry["InstanceId"] == hung:
+                entry["InstanceStatus"]["Details"] = [{"Status": "failed", "ImpairedSince": since}]
         return reply
 
     simulation.strict.ec2_describe_instance_status = status
@@ -199,17 +200,17 @@ def test_an_instance_that_cannot_be_given_its_schedule_is_terminated(simulate):
 
 def test_expired_credentials_leave_the_instance_at_work(simulate):
     simulation = simulate(Faults())
-    slot, simulation.faults.errors = boot(simulation), {"DescribeInstances": "RequestExpired"}
+    supervisor, simulation.faults.errors = boot(simulation), {"DescribeInstances": "RequestExpired"}
     with pytest.raises(ClientError, match="RequestExpired"):
-        slot.step()
+        supervisor.step()
     simulation.faults.errors = {}
     assert (simulation.control(), len(simulation.instances())) == ("finished", 1)
 
 
 def test_two_controllers_launch_one_instance(simulate):
     simulation = simulate(Faults(lag=60))
-    slots = simulation.slots() + simulation.slots()
-    while slots := [slot for slot in slots if not slot.step()]:
+    supervisors = simulation.supervisors() + simulation.supervisors()
+    while supervisors := [supervisor for supervisor in supervisors if not supervisor.step()]:
         simulation.tick()
     assert (simulation.pending(), len(simulation.instances()), simulation.leftovers()) == ([], 1, [])
 
@@ -225,15 +226,15 @@ def test_stopping_terminates_the_instance_and_keeps_its_volume_for_the_resume(si
 def test_reap_touches_only_what_is_ours_and_overdue(simulate):
     simulation = simulate(Faults())
     boot(simulation)
-    ec2, ours, strangers = simulation.plain.client("ec2"), simulation.leftovers(), []
+    ec2, ours, others = simulation.plain.client("ec2"), simulation.leftovers(), []
     for tags in ({"spotsweep:stack": "other"}, {"Name": "spotsweep"}):
         tagging = [{"ResourceType": "instance", "Tags": as_tags(tags | {"spotsweep:deadline": "0"})}]
-        strangers += ec2.run_instances(ImageId="ami-1", MinCount=1, MaxCount=1, TagSpecifications=tagging)["Instances"]
+        others += ec2.run_instances(ImageId="ami-1", MinCount=1, MaxCount=1, TagSpecifications=tagging)["Instances"]
     assert (reaper.reap(simulation.plain, simulation.stack), simulation.leftovers()) == ([], ours)
     simulation.now += 10**5
     reaper.reap(simulation.plain, simulation.stack)
     assert simulation.leftovers() == []
-    assert sum(each["State"]["Name"] == "running" for each in simulation.instances()) == 2
+    assert sum(instance["State"]["Name"] == "running" for instance in simulation.instances()) == 2
 
 
 def test_a_lack_of_capacity_costs_one_request_though_botocore_would_retry_it(simulate):
@@ -247,14 +248,14 @@ def test_a_lack_of_capacity_costs_one_request_though_botocore_would_retry_it(sim
         return AWSResponse(request.url, 500, {}, SimpleNamespace(stream=lambda: [body]))
 
     session.events.register_first("before-send.ec2.RunInstances", no_capacity)
-    site = site_of(simulation.sweep, Aws(session, simulation.timing), simulation.stack)
-    site = replace(site, ledger=Ledger(Memory("elsewhere", {})))
-    Launcher(site, 0, None).send(Launch(number=0, order=launches(simulation)[0].order))
+    context = launch_context(simulation.sweep, Aws(session, simulation.timing), simulation.stack)
+    context = replace(context, ledger=Ledger(Memory("elsewhere", {})))
+    Launcher(context, 0, None).send(Launch(number=0, order=launches(simulation)[0].order))
     assert len(sent) == 1
-    assert b"InsufficientInstanceCapacity" in site.ledger.folder.get("launches/0000/end.json")
+    assert b"InsufficientInstanceCapacity" in context.ledger.folder.get("launches/0000/end.json")
 
 
-def test_a_machine_that_hangs_in_silence_is_replaced_long_before_its_deadline(simulate):
+def test_an_instance_that_hangs_in_silence_is_replaced_long_before_its_deadline(simulate):
     simulation = simulate(Faults())
     boot(simulation)
     simulation.world.machines[launches(simulation)[0].instance].ending = lambda: None
@@ -265,10 +266,10 @@ def test_a_machine_that_hangs_in_silence_is_replaced_long_before_its_deadline(si
 
 def test_a_controller_that_has_slept_does_not_take_that_for_a_hang(simulate):
     simulation = simulate(Faults())
-    slot = boot(simulation)
-    slot.step()
+    supervisor = boot(simulation)
+    supervisor.step()
     simulation.now += 3600
-    slot.step()
+    supervisor.step()
     assert not launches(simulation)[0].stopped
 
 
@@ -323,7 +324,7 @@ def test_a_small_budget_runs_as_many_instances_as_it_can_usefully_pay_for(simula
     assert simulation.bill() <= dollars
 
 
-def test_a_cancel_at_any_call_before_the_first_order_launches_nothing_and_the_next_run_resumes(simulate):
+def test_a_cancel_at_any_call_before_the_first_request_launches_nothing_and_the_next_run_resumes(simulate):
     simulation = simulate(Faults(), trials=1)
     for call in itertools.count():
         simulation.calls, simulation.cancelled_at, simulation.faults.cancel_at = 0, None, call

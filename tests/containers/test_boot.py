@@ -19,9 +19,9 @@ from spotsweep.state.sweep import Sweep
 from spotsweep.store import copy_folder
 from spotsweep_aws.account import Timing
 from spotsweep_aws.ec2.budget import Budget
-from spotsweep_aws.ec2.launch_request import Plan, write_order
+from spotsweep_aws.ec2.launch_request import LaunchPlan, build_request
 from spotsweep_aws.ec2.ledger import Ledger, Volume
-from spotsweep_aws.ec2.offers import instance_types, ladder
+from spotsweep_aws.ec2.offers import instance_types, ranked_offers
 from spotsweep_aws.rehearsal.strict import AMI
 from spotsweep_aws.s3 import S3Store, prepared_data
 from spotsweep_aws.stack import find_stack
@@ -89,7 +89,7 @@ class Host:
         )
         for launch in launches:
             Claims(self.sweep.store).declare_ended(launch.machine, "ended")
-        plan = Plan(
+        plan = LaunchPlan(
             budget=Budget(99, 9, 1),
             types=types,
             ami=AMI,
@@ -98,7 +98,9 @@ class Host:
             tags={},
             user_data=lambda *_: "",
         )
-        order = write_order(plan, stack, self.sweep.store.url, 0, ladder(self.aws, stack, types)[0], launches, Timing())
+        order = build_request(
+            plan, stack, self.sweep.store.url, 0, ranked_offers(self.aws, stack, types)[0], launches, Timing()
+        )
         self.ledger.record(len(launches), "order", order)
         self.ledger.record(len(launches), "volume", Volume(id="vol-0abc", at=0, new=new))
         script = user_data(

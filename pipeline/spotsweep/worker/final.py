@@ -122,7 +122,7 @@ class FinalTask:
 
     def _curvature(self, network: Network) -> dict[str, float | None]:
         train = self._context.train
-        rows = np.arange(min(len(train), max(8, network.shape.chunk // 4)))
+        rows = np.arange(min(len(train), max(2, network.shape.chunk // 8)))  # Few, as each takes a hundred passes.
         with sdpa_kernel(SDPBackend.MATH):  # The fast attention kernels have no second derivative.
             logits = network.eval()(train.take(rows))
             loss = F.cross_entropy(logits, torch.from_numpy(train.labels[rows]).to(train.device))

@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from spotsweep.formatting import without_password
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+MAX_NAMES_LISTED = 30
 
 
 class SweepError(Exception):
@@ -35,13 +36,15 @@ class DeviceFault(Exception):
 
 
 class OutOfMemory(DeviceFault):
+    """The device has too little memory for the trials that are running on it."""
+
     def __init__(self) -> None:
         super().__init__("out of memory. Lower train.batch_size or data.image_size, or use a larger machine.")
 
 
 @contextmanager
 def blaming_the_machine() -> Iterator[None]:
-    """For our own reads and writes in the middle of a trial, whose errors would otherwise count as the trial's."""
+    """Turn any error into a MachineFault, so that our own reads and writes during a trial cannot fail the trial."""
     try:
         yield
     except Exception as error:
@@ -49,10 +52,11 @@ def blaming_the_machine() -> Iterator[None]:
 
 
 def explain(error: BaseException) -> str:
+    """Return an error as a message for the user, with any password removed."""
     if isinstance(error, OSError) and error.errno in DISK_FULL:
         return "The disk is full. Free some space and run the same command again; it resumes."
-    is_worded = hasattr(error, "exit_code") or isinstance(error, DeviceFault)
-    return without_password(str(error) if is_worded else f"{type(error).__name__}: {error}")
+    has_user_message = hasattr(error, "exit_code") or isinstance(error, DeviceFault)
+    return without_password(str(error) if has_user_message else f"{type(error).__name__}: {error}")
 
 
 def first_line(error: BaseException) -> str:
@@ -60,8 +64,13 @@ def first_line(error: BaseException) -> str:
 
 
 def suggest(typed: object, known: Iterable[str], unlisted: Iterable[str] = (), otherwise: str = "Choose from") -> str:
-    """The sentence that follows a complaint about a name."""
+    """Return the sentence that follows a complaint about a name: the closest match, or else a list of `known`.
+
+    A name in `unlisted` can be the closest match, but is never listed.
+    """
     known = list(known)
     if close := get_close_matches(str(typed).lower(), [*known, *unlisted], n=1):
         return f"Did you mean {close[0]}?"
-    return f"{otherwise}: {', '.join(known[:30])}{', ...' if len(known) > 30 else ''}."
+    listed = ", ".join(known[:MAX_NAMES_LISTED])
+    more = ", ..." if len(known) > MAX_NAMES_LISTED else ""
+    return f"{otherwise}: {listed}{more}."

@@ -1,4 +1,4 @@
-"""Where state that outlives a sweep is kept."""
+"""The local file system: spotsweep's home folder, atomic replacement of files, and file locks."""
 
 import fcntl
 import os
@@ -13,17 +13,18 @@ from spotsweep.errors import BadInput
 
 
 def home(*parts: str) -> Path:
-    """A folder under $SPOTSWEEP_HOME, created if need be."""
+    """Return a folder under $SPOTSWEEP_HOME, where state outlives a sweep. The folder is created if need be."""
     root = Path(os.environ.get("SPOTSWEEP_HOME") or "~/.spotsweep").expanduser().resolve()
     if re.search(r"\?|%[0-9a-fA-F]{2}", str(root)):  # MLflow and Prefect put it in a URL as it is.
         raise BadInput(f"SPOTSWEEP_HOME: {root} has a ? or a % in it. Choose another folder.")
-    (folder := root.joinpath(*parts)).mkdir(parents=True, exist_ok=True)
+    folder = root.joinpath(*parts)
+    folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A new file to fill. It takes the place and the permissions of `path` unless the block raises."""
+    """Yield a new file to fill. It replaces `path`, and takes its permissions, unless the block raises."""
     staged = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         staged.touch()
@@ -39,19 +40,24 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def holding(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[int]:
-    """Gives the descriptor, with which a child can inherit the lock. Raises BlockingIOError if it may not wait.
+    """Lock a file, and yield the descriptor through which a child process can inherit the lock.
 
-    An exclusive holder may delete the file. Whoever was waiting for it then locks a new one.
+    Without `wait`, it raises BlockingIOError if the lock is taken. An exclusive holder may delete the file, and whoever
+    was waiting for it then locks a new one.
     """
+    operation = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    if not wait:
+        operation |= fcntl.LOCK_NB
     while True:
         with path.open("a+") as file:
-            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+            fcntl.flock(file, operation)
             if _is_at(path, file.fileno()):
                 yield file.fileno()
                 return
 
 
 def _is_at(path: Path, descriptor: int) -> bool:
+    """Return whether the path still names the open file."""
     try:
         return os.path.samestat(path.stat(), os.fstat(descriptor))
     except FileNotFoundError:
@@ -59,7 +65,7 @@ def _is_at(path: Path, descriptor: int) -> bool:
 
 
 def is_held(path: Path) -> bool:
-    """Whether a process has the lock to itself."""
+    """Return whether any process holds an exclusive lock on the file."""
     try:
         with path.open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -11,9 +11,11 @@ from typing import Protocol
 
 from spotsweep.errors import SweepError
 
+READ_THREADS = 32
+
 
 class Store(Protocol):
-    """Keys to bytes. A write is atomic and durable, and every later read sees it."""
+    """A store maps keys to bytes. A write is atomic and durable, and every later read sees it."""
 
     url: str
 
@@ -22,28 +24,31 @@ class Store(Protocol):
     def put(self, key: str, data: bytes) -> None: ...
 
     def create(self, key: str, data: bytes) -> bool:
-        """Write unless the key exists. Rivals must write different bytes: that is how a lost reply is settled."""
+        """Write a key unless it exists, and return whether this call wrote it.
+
+        Competing writers must write different bytes, because a writer whose reply is lost finds out by reading the key.
+        """
 
     def list(self, folder: str) -> dict[str, str]:
-        """The keys under `folder`, in order, each with a token that changes when it does."""
+        """Return the keys under `folder` in order, each with a token that changes when its contents do."""
 
     def delete(self, key: str) -> None: ...
 
 
 def read(store: Store, key: str) -> bytes:
-    """The contents of a key that must exist."""
+    """Return the contents of a key that must exist."""
     if (data := store.get(key)) is None:
         raise FileNotFoundError(f"{store.url}/{key} is missing")
     return data
 
 
 def get_many(store: Store, keys: Iterable[str]) -> list[bytes | None]:
-    with ThreadPoolExecutor(32) as threads:
+    with ThreadPoolExecutor(READ_THREADS) as threads:
         return list(threads.map(store.get, keys))
 
 
 def read_many(store: Store, keys: Iterable[str]) -> list[bytes]:
-    with ThreadPoolExecutor(32) as threads:
+    with ThreadPoolExecutor(READ_THREADS) as threads:
         return list(threads.map(lambda key: read(store, key), keys))
 
 
@@ -54,11 +59,12 @@ def put_many(store: Store, files: dict[str, bytes]) -> None:
 
 @contextmanager
 def on_disk(files: dict[str, bytes]) -> Iterator[Path]:
-    """A temporary folder of these files, for a library that takes only paths."""
+    """Yield a temporary folder that holds these files, for a library that takes only paths."""
     with tempfile.TemporaryDirectory() as scratch:
         for name, data in files.items():
-            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(scratch, name).write_bytes(data)
+            path = Path(scratch, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
         yield Path(scratch)
 
 
@@ -68,6 +74,8 @@ def copy_folder(source: Store, target: Store, folder: str) -> None:
 
 
 class FolderStore:
+    """This store keeps each key as a file under a local folder."""
+
     STAGING = ".staging"
 
     def __init__(self, root: Path | str) -> None:
@@ -110,7 +118,7 @@ class FolderStore:
         return self.root.stat().st_ino if self.root.is_dir() else None
 
     def _make_folder(self, folder: Path) -> None:
-        """Make the root only if it was never there, so that one which is moved or deleted does not grow back."""
+        """Make a folder. The root is made only if it never existed, so a moved or deleted one does not come back."""
         if self._inode is None:
             self.root.mkdir(parents=True, exist_ok=True)
             self._inode = self._current_inode()
@@ -118,11 +126,14 @@ class FolderStore:
             raise SweepError(f"{self.root} was moved or deleted while it was in use.")
         path = self.root
         for part in folder.relative_to(self.root).parts:
-            (path := path / part).mkdir(exist_ok=True)
+            path /= part
+            path.mkdir(exist_ok=True)
 
     @contextmanager
     def _staged(self, key: str, data: bytes) -> Iterator[Path]:
-        staged, folder = self.root / self.STAGING / uuid.uuid4().hex, (self.root / key).parent
+        """Yield a durable temporary file that holds `data`, for the caller to move or link to the key's path."""
+        staged = self.root / self.STAGING / uuid.uuid4().hex
+        folder = (self.root / key).parent
         self._make_folder(staged.parent)
         self._make_folder(folder)
         try:

@@ -16,14 +16,14 @@ def heartbeat() -> None:
 
 @contextmanager
 def unwatched() -> Iterator[None]:
-    """For a wait that is no stall, because it lasts only as long as another thread's work, which is watched."""
+    """Suspend this thread's watchdog while the thread waits for another thread's work, which is itself watched."""
     _set_watched.get()(False)
     yield
     heartbeat()
 
 
 class Watchdog:
-    """Memory that a worker process shares with its supervisor, with a slot for each task that can run at once.
+    """A worker process shares this memory with its supervisor. It has a slot for each task that can run at once.
 
     The clock moves only when the supervisor ticks it, so a suspended laptop does not look like a stall.
     """
@@ -36,7 +36,7 @@ class Watchdog:
 
     @contextmanager
     def watching(self, *, is_trial: bool) -> Iterator[None]:
-        """In the worker: expect heartbeats from this thread until the block ends."""
+        """Expect heartbeats from this thread of the worker until the block ends."""
         slot = self._free_slots.pop()
 
         def set_watched(is_watched: bool) -> None:
@@ -56,7 +56,7 @@ class Watchdog:
         self._clock.value += seconds
 
     def silence(self, *, trials_only: bool = False) -> float:
-        """The longest time, in seconds, that a watched task has now gone without a heartbeat."""
+        """Return the longest time, in seconds, that any watched task has now gone without a heartbeat."""
         slots = zip(self._heartbeats[:], self._is_trial[:], strict=True)
-        heartbeats = [heartbeat for heartbeat, is_trial in slots if is_trial or not trials_only]
+        heartbeats = [last_beat for last_beat, is_trial in slots if is_trial or not trials_only]
         return self._clock.value - min([self._clock.value, *heartbeats])

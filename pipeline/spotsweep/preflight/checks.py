@@ -1,4 +1,4 @@
-"""What a sweep needs from outside, and whether its models can do what it asks, settled before anything trains."""
+"""Gathering the user's code and pretrained weights, and checking a sweep's models, before anything trains."""
 
 from collections.abc import Iterator
 from importlib.metadata import version
@@ -21,43 +21,53 @@ from spotsweep.spec.spec import Spec
 
 COMBINATIONS_TRIED = 12
 DRY_RUN_SECONDS = 600
-LARGE = 2**28  # Weights. ONNX holds twice as many.
+LARGE_MODEL_WEIGHTS = 2**28  # A model with more weights gets a dry run. ONNX holds twice as many.
 LIBRARIES = ("onnx", "onnxruntime", "timm", "torch")
-PASSES_KEPT = 500
-WEIGHTS_KEPT = 16
+MAX_CACHED_PASSES = 500
+MAX_CACHED_WEIGHTS = 16
 
 
 def user_code(spec: Spec, base: Path) -> dict[str, bytes]:
-    """The user's files, and the modules that they import, by their names under `files/`."""
+    """Return the user's files, and the modules that they import, by their names under `files/`."""
+    sections = {}
+    for recipe in spec.corners:
+        sections[recipe.model.name] = "model"
+        sections[recipe.optimizer.name] = "optimizer"
     code: dict[str, bytes] = {}
-    names = {getattr(recipe, key).name: key for recipe in spec.corners for key in ("model", "optimizer")}
-    for reference, section in names.items():
-        if not is_file_reference(reference):
-            continue
-        if not (path := (base / reference.rpartition(":")[0]).resolve()).is_file():
-            nearby = [file.name for file in path.parent.glob("*.py")] or ["a path relative to the sweep file"]
-            raise BadInput(f"{section}.name: {path} does not exist. {suggest(path.name, nearby)}")
-        try:
-            imported = imported_files(path, base.resolve())
-        except SyntaxError as error:
-            raise BadInput(f"{section}.name: {error.filename}, line {error.lineno}: {error.msg}.") from None
-        folder = bundle_path(reference).partition("/")[0]
-        code |= {f"{folder}/{name}": contents for name, contents in imported.items()}
-        code[bundle_path(reference)] = path.read_bytes()
+    for name, section in sections.items():
+        if is_file_reference(name):
+            code |= _bundle(name, section, base)
     return code
 
 
+def _bundle(reference: str, section: str, base: Path) -> dict[str, bytes]:
+    """Return the file of one `my_file.py:function` with its imports. `section` is named in any complaint."""
+    path = (base / reference.rpartition(":")[0]).resolve()
+    if not path.is_file():
+        nearby = [file.name for file in path.parent.glob("*.py")] or ["a path relative to the sweep file"]
+        raise BadInput(f"{section}.name: {path} does not exist. {suggest(path.name, nearby)}")
+    try:
+        imported = imported_files(path, base.resolve())
+    except SyntaxError as error:
+        raise BadInput(f"{section}.name: {error.filename}, line {error.lineno}: {error.msg}.") from None
+    folder = bundle_path(reference).partition("/")[0]
+    files = {f"{folder}/{name}": contents for name, contents in imported.items()}
+    files[bundle_path(reference)] = path.read_bytes()
+    return files
+
+
 def pretrained_weights(spec: Spec) -> dict[str, bytes]:
-    """By their names under `files/`. Each is downloaded once."""
+    """Return the pretrained models' weights, by their names under `files/`. Each is downloaded only once."""
+    models = {recipe.model.name: recipe.model for recipe in spec.corners if recipe.model.is_pretrained}
     weights = {}
-    for model in {recipe.model.name: recipe.model for recipe in spec.corners if recipe.model.is_pretrained}.values():
+    for model in models.values():
         name = bundle_path(model.name)
         file = home("cache", "weights", "timm") / name.removeprefix("timm/")
         if (contents := read_cached(file)) is None:
             from spotsweep.training.model_loading import download_timm_weights
 
             contents = download_timm_weights(str(model.timm_name))
-            write_cached(file, contents, room=WEIGHTS_KEPT)
+            write_cached(file, contents, room=MAX_CACHED_WEIGHTS)
         weights[name] = contents
     return weights
 
@@ -69,38 +79,42 @@ def try_models(
     seconds: float = DRY_RUN_SECONDS,
     launch: Launcher = in_a_new_interpreter,
 ) -> str | None:
-    """Refuse settings that a model cannot honour, and models that cannot be exported. Each gets so many `seconds`.
+    """Refuse settings that a model cannot honour, and models that cannot be exported.
 
-    If no model can even be built, return why.
+    Each dry run may take `seconds`. If no model can even be built, it returns the reason.
     """
     if data.channels == 1 and any(recipe.augment.saturation for recipe in spec.corners):
         raise BadInput("augment.saturation: the images are grey. Remove it.")
     recipes = [resolve(recipe, train_images=sum(data.counts["train"])) for recipe in spec.corners]
-    doubtful = [recipe for recipe in recipes if _is_doubtful(recipe, data.shape)]
+    doubtful = [recipe for recipe in recipes if _needs_dry_run(recipe, data.shape)]
     variants = list(_variants(doubtful))
     untried = [recipe for recipe in variants if read_cached(_pass_file(recipe, data.shape)) is None]
     errors = []
     for recipe, error in zip(untried, dry_run(untried, data.shape, files, seconds, launch), strict=True):
         if error:  # Such a trial will be recorded as failed, and the others may do well.
             errors.append(f"{recipe.model.name}: {error}")
-        elif not _has_user_code(recipe):  # Which may depend on anything.
-            write_cached(_pass_file(recipe, data.shape), b"", room=PASSES_KEPT)
-    return errors[0] if errors and len(errors) == len(variants) and len(doubtful) == len(spec.corners) else None
+        elif not _has_user_code(recipe):  # The user's code may depend on anything, so its passes are not cached.
+            write_cached(_pass_file(recipe, data.shape), b"", room=MAX_CACHED_PASSES)
+    all_failed = len(errors) == len(variants) and len(doubtful) == len(spec.corners)
+    return errors[0] if errors and all_failed else None
 
 
-def _is_doubtful(recipe: Recipe, shape: DataSpec) -> bool:
-    """The rest need no dry run, which spares importing torch."""
+def _needs_dry_run(recipe: Recipe, shape: DataSpec) -> bool:
+    """Return whether a recipe could fail to build or export. Skipping the others spares importing torch."""
     if recipe.model.name not in BUILT_IN_MODELS or _may_be_large(recipe.model, shape):
         return True
     return bool(_named_layers(recipe) or recipe.optimizer.full_matrix or _has_user_code(recipe))
 
 
 def _may_be_large(model: Model, shape: DataSpec) -> bool:
-    """Only its size can keep a built-in model from exporting. This overestimates its largest layers."""
+    """Return whether a built-in model may be too large to export, by overestimating its largest layers.
+
+    Nothing but its size can keep a built-in model from exporting.
+    """
     assert model.depth and model.width
     if model.name == "mlp":
-        return model.width * shape.channels * shape.size[0] * shape.size[1] > LARGE
-    return 3 * model.depth * 9 * (8 * model.width) ** 2 > LARGE
+        return model.width * shape.channels * shape.size[0] * shape.size[1] > LARGE_MODEL_WEIGHTS
+    return 3 * model.depth * 9 * (8 * model.width) ** 2 > LARGE_MODEL_WEIGHTS
 
 
 def _has_user_code(recipe: Recipe) -> bool:
@@ -108,21 +122,26 @@ def _has_user_code(recipe: Recipe) -> bool:
 
 
 def _named_layers(recipe: Recipe) -> list[list[str]]:
+    """Return the layers' names for each penalty that is given by layer."""
     return [list(penalty) for penalty in (recipe.regularize.l1, recipe.regularize.l2) if isinstance(penalty, dict)]
 
 
 def _variants(recipes: list[ResolvedRecipe]) -> Iterator[ResolvedRecipe]:
-    """The first few combinations of what matters, then as many as give each model each value of each setting."""
+    """Yield the first few distinct recipes, then as many as give each model each value of each setting."""
+    distinct = {digest(_build_settings(recipe)): recipe for recipe in recipes}
     seen: set[tuple[str, str, str]] = set()
-    for index, recipe in enumerate({digest(_what_matters(recipe)): recipe for recipe in recipes}.values()):
-        settings = {(recipe.model.name, key, repr(value)) for key, value in flatten(_what_matters(recipe)).items()}
+    for index, recipe in enumerate(distinct.values()):
+        flat = flatten(_build_settings(recipe))
+        settings = {(recipe.model.name, key, repr(value)) for key, value in flat.items()}
         if index < COMBINATIONS_TRIED or not settings <= seen:
             yield recipe
         seen |= settings
 
 
-def _what_matters(recipe: Recipe) -> dict[str, object]:
-    regularize, optimizer = recipe.regularize, recipe.optimizer
+def _build_settings(recipe: Recipe) -> dict[str, object]:
+    """Return the settings on which a dry run's outcome depends."""
+    regularize = recipe.regularize
+    optimizer = recipe.optimizer
     return {
         "model": recipe.model.model_dump(),
         "layers": _named_layers(recipe),
@@ -133,7 +152,7 @@ def _what_matters(recipe: Recipe) -> dict[str, object]:
 
 
 def _pass_file(recipe: Recipe, shape: DataSpec) -> Path:
-    """It exists if the same dry run has passed before."""
+    """Return the path of the cache file that exists if the same dry run has passed before."""
     versions = [__version__, *map(version, LIBRARIES)]
-    name = digest(_what_matters(recipe), shape.channels, shape.size, shape.classes, versions)
+    name = digest(_build_settings(recipe), shape.channels, shape.size, shape.classes, versions)
     return home("cache", "dry-runs") / name

@@ -12,9 +12,9 @@ Module = tuple[str, ...]  # The parts of a dotted name.
 
 
 def imported_files(entry: Path, base: Path) -> dict[str, bytes]:
-    """By their paths in one folder, from which they can all be imported under the names that the code uses.
+    """Return the user's own modules that `entry` imports, directly or not. `base` is the sweep file's folder.
 
-    `base` is the sweep file's folder.
+    They are keyed by their paths in one folder, from which they can all be imported under the names that the code uses.
     """
     found: dict[str, bytes] = {}
     unread = [(entry, entry.parent)]
@@ -23,25 +23,30 @@ def imported_files(entry: Path, base: Path) -> dict[str, bytes]:
         for module, is_relative in _imports(importer, root):
             origin = root if is_relative else _root_of(module, entry, base)
             for file in _files_of(module, origin):
-                if (name := file.relative_to(origin).as_posix()) not in found:
-                    found[name] = file.read_bytes()
-                    unread += [(file, origin)] if file.suffix == ".py" else []
+                name = file.relative_to(origin).as_posix()
+                if name in found:
+                    continue
+                found[name] = file.read_bytes()
+                if file.suffix == ".py":
+                    unread.append((file, origin))
     if any(name.startswith(f"{entry.stem}/") for name in found):
         found.setdefault(f"{entry.stem}/__init__.py", b"")  # Otherwise model.py would hide the folder model/.
     return found
 
 
 def _imports(file: Path, root: Path) -> Iterator[tuple[Module, bool]]:
-    """What a file may import, by its name under `root`, and whether the file names it relatively."""
+    """Yield each module that a file may import, by its name under `root`, and whether the import is relative."""
     package = file.relative_to(root).parts[:-1]
     tree = ast.parse(file.read_bytes(), str(file))
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from ((tuple(alias.name.split(".")), False) for alias in node.names)
+            for alias in node.names:
+                yield tuple(alias.name.split(".")), False
         elif isinstance(node, ast.ImportFrom) and node.level <= len(package) + 1:
             start = package[: len(package) + 1 - node.level] if node.level else ()
             parent = (*start, *node.module.split(".")) if node.module else start
-            yield from (((*parent, alias.name), node.level > 0) for alias in node.names)
+            for alias in node.names:
+                yield (*parent, alias.name), node.level > 0
         elif isinstance(node, ast.ImportFrom) and node in tree.body:
             raise BadInput(
                 f"{file}, line {node.lineno}: a relative import cannot reach above {root}. "
@@ -50,7 +55,10 @@ def _imports(file: Path, root: Path) -> Iterator[tuple[Module, bool]]:
 
 
 def _root_of(module: Module, entry: Path, base: Path) -> Path:
-    """The entry's own folder, unless the module is found only higher up in its project or package."""
+    """Return the folder to import a module from.
+
+    That is the entry's own folder, unless the module is found only higher up in its project or package.
+    """
     roots = [entry.parent]
     for folder in entry.parents[:-1]:
         if base not in folder.parents and not (folder / "__init__.py").exists():
@@ -63,15 +71,17 @@ def _root_of(module: Module, entry: Path, base: Path) -> Path:
 
 
 def _is_installed(name: str) -> bool:
-    """Whether a worker can import it. Workers have neither the working folder nor a script's on their path."""
-    path = list(filter(None, sys.path if sys.flags.safe_path else sys.path[1:]))
+    """Return whether a worker can import a module. Its path has neither the working folder nor a script's."""
+    folders = sys.path if sys.flags.safe_path else sys.path[1:]
+    path = [folder for folder in folders if folder]
     return any(finder.find_spec(name, path if finder is PathFinder else None) for finder in sys.meta_path)
 
 
 def _files_of(module: Module, folder: Path) -> Iterator[Path]:
-    """The `__init__.py` of each package on the way that has one, then the module's own file."""
+    """Yield the `__init__.py` of each package on the way that has one, then the module's own file."""
     for part in module:
-        candidates = [folder / part / "__init__.py", *(folder / f"{part}{suffix}" for suffix in all_suffixes())]
+        candidates = [folder / part / "__init__.py"]
+        candidates += [folder / f"{part}{suffix}" for suffix in all_suffixes()]
         if file := next(filter(Path.is_file, candidates), None):
             yield file
             if file.parent == folder:

@@ -12,38 +12,41 @@ from spotsweep.scoring import metrics
 from spotsweep.scoring.objective import RISK, Objective
 
 MARGIN = 1e-4  # Keeps the image that set a threshold on its side of it, whatever the runtime's rounding.
-CALIBRATION_VALUES = 2_000_000  # Of the logits; plenty for two numbers.
+CALIBRATION_VALUES = 2_000_000  # Calibration uses at most so many logits, which is plenty to fit two numbers.
 
 Rows = np.ndarray | slice
 
 
 @dataclass(frozen=True)
 class DecisionRule:
-    """The decision is the largest of the logits plus `bias`."""
+    """A rule turns logits into decisions and probabilities. It decides for the largest of the logits plus `bias`."""
 
     positive: int | None
     bias: np.ndarray
-    offset: np.ndarray  # Turns logits that were trained on evened-out classes into those for the classes as they occur.
+    offset: np.ndarray  # Turns logits that were trained on balanced classes into those for the classes as they occur.
     temperature: float = 1.0
 
     def calibrated(self, val_logits: np.ndarray, val_labels: np.ndarray) -> Self:
-        """The same decisions, with the temperature that a served model has."""
-        return replace(self, temperature=fit_calibration(val_logits + self.offset, val_labels)[0])
+        """Return a rule that makes the same decisions, with the temperature that a served model has."""
+        temperature, _ = fit_calibration(val_logits + self.offset, val_labels)
+        return replace(self, temperature=temperature)
 
     def correct(self, logits: np.ndarray) -> np.ndarray:
-        """The logits whose softmax is the model's probabilities."""
+        """Return the logits whose softmax is the model's probabilities."""
         return (logits + self.offset) / self.temperature
 
     def decide(self, logits: np.ndarray) -> np.ndarray:
         return (logits + self.bias).argmax(1)
 
     def scorer(self, metric: str, logits: np.ndarray, labels: np.ndarray) -> Callable[[Rows], float]:
-        """A metric as a function of rows."""
-        decisions, corrected = self.decide(logits), self.correct(logits)
+        """Return a function that computes the metric on any selection of the rows."""
+        decisions = self.decide(logits)
+        corrected = self.correct(logits)
 
         def score(rows: Rows) -> float:
-            some = corrected[rows] if metric in metrics.FROM_LOGITS else corrected  # The others use only its width.
-            return metrics.score(metric, labels[rows], some, decisions[rows], self.positive)
+            # The other metrics use the logits only to count the classes.
+            selected = corrected[rows] if metric in metrics.FROM_LOGITS else corrected
+            return metrics.score(metric, labels[rows], selected, decisions[rows], self.positive)
 
         return score
 
@@ -53,7 +56,7 @@ class DecisionRule:
 
 @dataclass(frozen=True)
 class Scorer:
-    """Fits a network's rule on its validation logits."""
+    """A scorer fits a network's decision rule on its validation logits, and scores the network under that rule."""
 
     objective: Objective
     train_counts: list[int]
@@ -61,48 +64,67 @@ class Scorer:
     val_labels: np.ndarray
 
     def rule(self, val_logits: np.ndarray, *, choosing: bool = False) -> DecisionRule:
-        """The served model's; or, when `choosing`, the one under which epochs and trials are compared."""
-        objective, log_prior = self.objective, np.log(np.array(self.train_counts) / sum(self.train_counts))
-        offset = log_prior * (self.balance != "none" and fit_calibration(val_logits, self.val_labels, log_prior)[1])
-        if not objective.has_operating_point:
-            return DecisionRule(
-                objective.positive, offset - log_prior * (objective.metric == "balanced_accuracy"), offset
-            )
-        guarded, error, needed = objective.guarantee()
-        leads = (val_logits[:, guarded] - val_logits[:, 1 - guarded])[self.val_labels == guarded]
-        if len(leads) >= 2 * needed:  # The search favours lucky thresholds, so the served one is set on other images.
-            leads = leads[choosing::2]
-        threshold = float(np.sort(leads)[max(0, misses_allowed(len(leads), error))]) - MARGIN
-        return DecisionRule(objective.positive, -threshold * np.eye(2)[guarded], offset)
+        """Fit the served model's rule, or when `choosing`, the rule under which epochs and trials are compared."""
+        log_prior = np.log(np.array(self.train_counts) / sum(self.train_counts))
+        prior_share = 0.0
+        if self.balance != "none":
+            _, prior_share = fit_calibration(val_logits, self.val_labels, log_prior)
+        offset = log_prior * prior_share
+        if self.objective.has_operating_point:
+            bias = self._operating_point_bias(val_logits, choosing)
+        else:
+            removed_share = 1.0 if self.objective.metric == "balanced_accuracy" else 0.0
+            bias = offset - log_prior * removed_share
+        return DecisionRule(self.objective.positive, bias, offset)
 
     def objective_value(self, val_logits: np.ndarray) -> float:
-        score = self.rule(val_logits, choosing=True).score(self.objective.metric, val_logits, self.val_labels)
+        """Return the validation score, signed so that more is better. An undefined score counts as 0."""
+        rule = self.rule(val_logits, choosing=True)
+        score = rule.score(self.objective.metric, val_logits, self.val_labels)
         return 0.0 if math.isnan(score) else self.objective.sign * score
+
+    def _operating_point_bias(self, val_logits: np.ndarray, choosing: bool) -> np.ndarray:
+        """Return the bias that keeps the guarded class's error rate within the operating point's bound."""
+        guarded, max_error, needed = self.objective.guarantee()
+        leads = (val_logits[:, guarded] - val_logits[:, 1 - guarded])[self.val_labels == guarded]
+        if len(leads) >= 2 * needed:  # The search favours lucky thresholds, so the served one is set on other images.
+            leads = leads[1::2] if choosing else leads[::2]
+        misses = max(0, misses_allowed(len(leads), max_error))
+        threshold = float(np.sort(leads)[misses]) - MARGIN
+        return -threshold * np.eye(2)[guarded]
 
 
 @cache
 def misses_allowed(images: int, error: float) -> int:
-    """The most errors among so many images that still show a rate under `error`, one-sided. -1 if none would."""
+    """Return the most misses among so many images that still show an error rate under `error`, or -1 if none would.
+
+    The test is one-sided.
+    """
     from scipy.stats import binom
 
-    return int(np.searchsorted(binom.cdf(np.arange(images), images, error), RISK, "right")) - 1
+    cumulative = binom.cdf(np.arange(images), images, error)
+    return int(np.searchsorted(cumulative, RISK, "right")) - 1
 
 
 def fit_calibration(logits: np.ndarray, labels: np.ndarray, log_prior: np.ndarray | float = 0) -> tuple[float, float]:
-    """The temperature, and how much of the log prior to add first, that give the lowest loss.
+    """Return the temperature, and the share of the log prior to add first, that give the lowest loss.
 
-    In theory all of it belongs after oversampling. But a network that has learnt a rare class's images by heart
-    already finds that class rare in new ones.
+    In theory the whole log prior should be added after oversampling. But a network that has learnt a rare class's
+    images by heart already finds that class rare in new ones.
     """
     from scipy.optimize import minimize
 
     count = CALIBRATION_VALUES // logits.shape[1]
-    logits, labels = logits[:count], labels[:count]
+    logits = logits[:count]
+    labels = labels[:count]
 
     def loss(point: np.ndarray) -> float:
-        logs = metrics.log_softmax((logits + point[1] * log_prior) / math.exp(point[0]))
-        # One more image with every label keeps a flawless split from a temperature of 0. In doubt, trust the theory.
-        return -logs[np.arange(len(labels)), labels].sum() - logs.mean() + (1 - point[1]) ** 2
+        log_temperature, share = point
+        log_probabilities = metrics.log_softmax((logits + share * log_prior) / math.exp(log_temperature))
+        cross_entropy = -log_probabilities[np.arange(len(labels)), labels].sum()
+        # The second term is one more image with every label, which keeps a flawless split from a temperature of 0.
+        # The third pulls the share towards the theory's where the images leave it in doubt.
+        return cross_entropy - log_probabilities.mean() + (1 - share) ** 2
 
     log_temperature, share = minimize(loss, [0, 1], bounds=[(-4, 4), (0, 1)], options={"ftol": 1e-7}).x
     return math.exp(log_temperature), float(share)

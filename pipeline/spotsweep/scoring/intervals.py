@@ -13,37 +13,44 @@ RESAMPLES = 1_000
 
 
 def wilson(hits: Any, total: Any) -> np.ndarray:
-    """The lower and the upper ends, for proportions of independent images."""
-    centre, spread = hits + Z**2 / 2, Z * np.sqrt(hits * (total - hits) / np.maximum(total, 1) + Z**2 / 4)
-    return np.where(total > 0, np.clip(np.array([centre - spread, centre + spread]) / (total + Z**2), 0, 1), np.nan)
+    """Return the lower and the upper ends of Wilson's interval, for proportions of independent images."""
+    centre = hits + Z**2 / 2
+    spread = Z * np.sqrt(hits * (total - hits) / np.maximum(total, 1) + Z**2 / 4)
+    ends = np.array([centre - spread, centre + spread]) / (total + Z**2)
+    return np.where(total > 0, np.clip(ends, 0, 1), np.nan)
 
 
 def class_intervals(counts: ConfusionCounts) -> dict[str, np.ndarray]:
+    """Return each class's interval for each of the rates in `ConfusionCounts.rates`."""
     intervals = {name: wilson(hits, total) for name, (hits, total) in counts.fractions().items()}
     return intervals | {"f1": f1_from_jaccard(intervals["jaccard"])}
 
 
 def mean_interval(rates: np.ndarray, intervals: np.ndarray) -> np.ndarray:
-    """For the mean of the defined rates, from each one's own interval (Zou and Donner's MOVER)."""
+    """Return an interval for the mean of the defined rates, from each one's own interval (Zou and Donner's MOVER)."""
     defined = ~np.isnan(rates)
     spread = np.sqrt(((intervals - rates)[:, defined] ** 2).sum(1)) / defined.sum()
     return rates[defined].mean() + np.array([-1, 1]) * spread
 
 
 def bootstrap(statistic: Callable[[np.ndarray], Any], groups: np.ndarray, resamples: int = RESAMPLES) -> np.ndarray:
-    """The percentile interval of a statistic of rows, when whole groups are resampled."""
+    """Return the percentile interval of a statistic of rows, when whole groups are resampled."""
     values = np.ma.masked_invalid([statistic(rows) for rows in _resample(groups, resamples)])
     defined = values.count(0) > 0
-    return np.where(defined, np.nanpercentile(np.where(defined, values.filled(np.nan), 0), [2.5, 97.5], axis=0), np.nan)
+    filled = np.where(defined, values.filled(np.nan), 0)  # NumPy warns about a column that is all NaN.
+    ends = np.nanpercentile(filled, [2.5, 97.5], axis=0)
+    return np.where(defined, ends, np.nan)
 
 
 def widest(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return the smallest interval that contains both intervals."""
     return np.array([np.fmin(first[0], second[0]), np.fmax(first[1], second[1])])
 
 
 def _resample(groups: np.ndarray, resamples: int) -> Iterator[np.ndarray]:
     names, members = np.unique(groups, return_inverse=True)
-    random, rows = np.random.default_rng(0), np.arange(len(groups))
+    random = np.random.default_rng(0)
+    rows = np.arange(len(groups))
     for _ in range(resamples):
         drawn = np.bincount(random.integers(len(names), size=len(names)), minlength=len(names))
         yield np.repeat(rows, drawn[members])

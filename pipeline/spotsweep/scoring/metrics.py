@@ -13,7 +13,7 @@ FROM_LOGITS = ("auc", "loss")  # The other metrics need only the decisions.
 
 @dataclass(frozen=True)
 class ConfusionCounts:
-    """Each class against the rest."""
+    """These are the true and false positives and negatives of each class against the rest."""
 
     tp: np.ndarray
     fp: np.ndarray
@@ -23,11 +23,12 @@ class ConfusionCounts:
     @classmethod
     def of(cls, labels: np.ndarray, decisions: np.ndarray, classes: int) -> Self:
         tp = np.bincount(labels[labels == decisions], minlength=classes)
-        fp, fn = np.bincount(decisions, minlength=classes) - tp, np.bincount(labels, minlength=classes) - tp
+        fp = np.bincount(decisions, minlength=classes) - tp
+        fn = np.bincount(labels, minlength=classes) - tp
         return cls(tp, fp, fn, len(labels) - tp - fp - fn)
 
     def fractions(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """The rates that are so many out of so many. F1 is 2 j / (1 + j) of `jaccard`."""
+        """Return the numerator and denominator of each rate that is a proportion. F1 follows from `jaccard`."""
         return {
             "precision": (self.tp, self.tp + self.fp),
             "recall": (self.tp, self.tp + self.fn),
@@ -38,7 +39,7 @@ class ConfusionCounts:
         }
 
     def rates(self) -> dict[str, np.ndarray]:
-        """NaN where a rate is undefined."""
+        """Return each class's rates, with NaN where one is undefined."""
         with np.errstate(invalid="ignore"):
             rates = {name: hits / total for name, (hits, total) in self.fractions().items()}
         return rates | {"f1": f1_from_jaccard(rates["jaccard"])}
@@ -49,7 +50,10 @@ def f1_from_jaccard(jaccard: np.ndarray) -> np.ndarray:
 
 
 def score(metric: str, labels: np.ndarray, logits: np.ndarray, decisions: np.ndarray, positive: int | None) -> float:
-    """With two classes, `f1`, `recall` and `specificity` are the positive class's; with more, `f1` is the mean."""
+    """Compute a metric.
+
+    With two classes, `f1`, `recall` and `specificity` are the positive class's. With more, `f1` is the classes' mean.
+    """
     if metric == "accuracy":
         return float(np.mean(labels == decisions))
     if metric == "loss":
@@ -68,15 +72,16 @@ def defined_mean(values: np.ndarray) -> float:
 
 
 def class_scores(logits: np.ndarray) -> np.ndarray:
-    """Columns that rank images as each class's probability does, without its rounding to 1."""
+    """Return columns that rank the images as each class's probability does, without its rounding to 1."""
     return logits - logits[:, ::-1] if logits.shape[1] == 2 else log_softmax(logits)
 
 
 def aucs(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-    """The area under each class's ROC curve; NaN for a class that is absent, or alone."""
+    """Return the area under each class's ROC curve, or NaN for a class that is absent or is the only one."""
     areas = np.full(logits.shape[1], np.nan)
     for label, scores in enumerate(class_scores(logits).T):
-        own, others = scores[labels == label], np.sort(scores[labels != label])
+        own = scores[labels == label]
+        others = np.sort(scores[labels != label])
         if len(own) and len(others):
             below = np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")
             areas[label] = below.mean() / (2 * len(others))
@@ -84,33 +89,39 @@ def aucs(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
 
 
 def brier(labels: np.ndarray, probabilities: np.ndarray) -> float:
-    """The squared distance from the one-hot label, from 0 to 2."""
-    return float(np.mean((probabilities**2).sum(1) - 2 * probabilities[np.arange(len(labels)), labels] + 1))
+    """Return the Brier score: the mean squared distance from the one-hot label, from 0 to 2."""
+    of_true_class = probabilities[np.arange(len(labels)), labels]
+    return float(np.mean((probabilities**2).sum(1) - 2 * of_true_class + 1))
 
 
 def reliability(
     labels: np.ndarray, probabilities: np.ndarray, positive: int | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each occupied bin of probability: its mean, how often the class is the true one, and the bin's share.
+    """Return each occupied bin's mean probability, how often the class is the true one there, and its share of images.
 
-    The class is the likeliest, or of two the positive one: a lean towards it would cancel out among the likeliest.
+    The class is the likeliest one. With two classes it is the positive one, because a lean towards that would cancel
+    out among the likeliest.
     """
     classes = probabilities.argmax(1) if positive is None else positive
-    confidence, right = probabilities[np.arange(len(labels)), classes], labels == classes
-    bins = np.searchsorted(np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1], confidence)
+    confidence = probabilities[np.arange(len(labels)), classes]
+    is_right = labels == classes
+    inner_edges = np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1]
+    bins = np.searchsorted(inner_edges, confidence)
     sizes = np.bincount(bins)
     used = sizes > 0
-    confidences, hits = (np.bincount(bins, values)[used] / sizes[used] for values in (confidence, right))
-    return confidences, hits, sizes[used] / len(bins)
+    mean_confidence = np.bincount(bins, confidence)[used] / sizes[used]
+    accuracy = np.bincount(bins, is_right)[used] / sizes[used]
+    return mean_confidence, accuracy, sizes[used] / len(bins)
 
 
 def ece(labels: np.ndarray, probabilities: np.ndarray, positive: int | None) -> float:
+    """Return the expected calibration error."""
     confidence, accuracy, share = reliability(labels, probabilities, positive)
     return float(share @ np.abs(confidence - accuracy))
 
 
 def bias_and_variance(labels: np.ndarray, members: np.ndarray) -> dict[str, float]:
-    """Splits the mean Brier score of the members' probabilities. The squared bias includes the labels' own noise."""
+    """Split the ensemble members' mean Brier score in two. The squared bias includes the labels' own noise."""
     return {
         "members_brier": float(np.mean([brier(labels, member) for member in members])),
         "squared_bias": brier(labels, members.mean(0)),

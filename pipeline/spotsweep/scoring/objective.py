@@ -1,4 +1,4 @@
-"""What a sweep is after."""
+"""What a sweep optimises: a metric, or an operating point."""
 
 import math
 from typing import Self
@@ -9,42 +9,31 @@ from spotsweep.data.dataset import DataSummary
 from spotsweep.errors import BadInput, suggest
 from spotsweep.spec.config import Config
 
-RISK = 0.05  # That a working point misses its target.
+RISK = 0.05  # The accepted chance that an operating point misses its target.
 
 
 class Objective(BaseModel):
-    """What makes one model better than another, and how it decides."""
+    """An objective says what makes one model better than another, and how a model decides."""
 
-    metric: str  # A `search.metric`, or the rate that a working point leaves free: recall or specificity.
+    metric: str  # A `search.metric`, or the rate that an operating point leaves free: recall or specificity.
     positive: int | None
     max_fpr: float | None = None
     min_recall: float | None = None
 
     @classmethod
     def of(cls, config: Config, data: DataSummary) -> Self:
-        max_fpr, min_recall, positive = config.evaluate.max_fpr, config.evaluate.min_recall, config.data.positive
-        needing_two = {"evaluate.max_fpr": max_fpr, "evaluate.min_recall": min_recall, "data.positive": positive}
-        for key, value in needing_two.items():
-            if value and len(data.classes) != 2:
-                raise BadInput(f"{key}: is for two classes, and the data has {len(data.classes)}. Remove it.")
-        if positive and positive not in data.classes:
-            raise BadInput(f"data.positive: there is no class {positive!r}. {suggest(positive, data.classes)}")
-        if (max_fpr or min_recall) and config.search.metric:
-            raise BadInput("search.metric: a working point ranks trials by the other error. Remove the metric.")
-        if (max_fpr or min_recall or config.search.metric == "auc") and sum(map(bool, data.counts["val"])) < 2:
-            raise BadInput("data.source: this objective needs two classes in the validation split. Add images.")
-        rarer = int(data.counts["train"][1] <= data.counts["train"][0])
-        default = "balanced_accuracy" if data.is_imbalanced else "accuracy"
+        """Return the objective that a sweep file asks for on this data, or raise BadInput if the two do not fit."""
+        _check_settings(config, data)
         return cls(
-            metric="recall" if max_fpr else "specificity" if min_recall else config.search.metric or default,
-            positive=data.classes.index(positive) if positive else rarer if len(data.classes) == 2 else None,
-            max_fpr=max_fpr,
-            min_recall=min_recall,
+            metric=_metric(config, data),
+            positive=_positive_class(config, data),
+            max_fpr=config.evaluate.max_fpr,
+            min_recall=config.evaluate.min_recall,
         )
 
     @property
     def sign(self) -> int:
-        """A score times this is a merit, of which more is better."""
+        """A score times this sign is an objective value, of which more is better."""
         return -1 if self.metric == "loss" else 1
 
     @property
@@ -52,17 +41,24 @@ class Objective(BaseModel):
         return bool(self.min_recall or self.max_fpr)
 
     def guarantee(self) -> tuple[int, float, int]:
-        """The class whose error rate the working point bounds, the bound, and the fewest images that can show it."""
+        """Return the class whose error rate is bounded, the bound, and the fewest images that can show it."""
         positive = self.positive or 0
-        guarded, error = (positive, 1 - self.min_recall) if self.min_recall else (1 - positive, self.max_fpr or 0)
-        return guarded, error, math.ceil(math.log(RISK) / math.log(1 - error))
+        if self.min_recall:
+            guarded = positive
+            max_error = 1 - self.min_recall
+        else:
+            guarded = 1 - positive
+            max_error = self.max_fpr or 0
+        needed = math.ceil(math.log(RISK) / math.log(1 - max_error))
+        return guarded, max_error, needed
 
     def too_few_images(self, data: DataSummary) -> str | None:
-        """Why the working point's target cannot be shown on this validation split, if it cannot."""
+        """Return why the operating point's target cannot be shown on this validation split, or None if it can."""
         if not self.has_operating_point:
             return None
         guarded, _, needed = self.guarantee()
-        if (have := data.counts["val"][guarded]) >= 2 * needed:
+        have = data.counts["val"][guarded]
+        if have >= 2 * needed:
             return None
         target = f"min_recall {self.min_recall}" if self.min_recall else f"max_fpr {self.max_fpr}"
         count = f"validation images of {data.classes[guarded]}, and there are {have}"
@@ -72,3 +68,46 @@ class Objective(BaseModel):
             f"{target} is less than 95% sure, because the images that set the threshold also choose the winner. "
             f"Keeping the two apart takes {2 * needed} {count}."
         )
+
+
+def _check_settings(config: Config, data: DataSummary) -> None:
+    positive = config.data.positive
+    binary_only = {
+        "evaluate.max_fpr": config.evaluate.max_fpr,
+        "evaluate.min_recall": config.evaluate.min_recall,
+        "data.positive": positive,
+    }
+    for key, value in binary_only.items():
+        if value and len(data.classes) != 2:
+            raise BadInput(f"{key}: is for two classes, and the data has {len(data.classes)}. Remove it.")
+    if positive and positive not in data.classes:
+        raise BadInput(f"data.positive: there is no class {positive!r}. {suggest(positive, data.classes)}")
+    has_operating_point = bool(config.evaluate.max_fpr or config.evaluate.min_recall)
+    if has_operating_point and config.search.metric:
+        raise BadInput(
+            "search.metric: evaluate.max_fpr ranks trials by recall, and evaluate.min_recall by specificity. "
+            "Remove the metric."
+        )
+    val_classes = sum(count > 0 for count in data.counts["val"])
+    if (has_operating_point or config.search.metric == "auc") and val_classes < 2:
+        raise BadInput("data.source: this objective needs two classes in the validation split. Add images.")
+
+
+def _metric(config: Config, data: DataSummary) -> str:
+    if config.evaluate.max_fpr:
+        return "recall"
+    if config.evaluate.min_recall:
+        return "specificity"
+    if config.search.metric:
+        return config.search.metric
+    return "balanced_accuracy" if data.is_imbalanced else "accuracy"
+
+
+def _positive_class(config: Config, data: DataSummary) -> int | None:
+    """Return the index of `data.positive`, or else of the rarer of two classes. More classes have no positive one."""
+    if config.data.positive:
+        return data.classes.index(config.data.positive)
+    if len(data.classes) != 2:
+        return None
+    train_counts = data.counts["train"]
+    return 1 if train_counts[1] <= train_counts[0] else 0

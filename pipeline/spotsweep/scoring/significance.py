@@ -11,13 +11,15 @@ from spotsweep.scoring import metrics
 CONFIDENCE = 0.95  # One-sided.
 POWER = 0.8  # The chance that the further images which a verdict asks for do settle it.
 PERMUTATIONS = 4096  # With up to 12 groups on which the models differ, these are all that there are.
-RARE_CLASS_SHARE = 2 / 3  # Of a mistake. In simulations half let over 5% of equal models win; more costs power.
+# This share of one mistake on a rare class counts against a model. In simulations, a half let over 5% of equally good
+# models win, and a larger share costs power.
+RARE_CLASS_SHARE = 2 / 3
 FEWEST_WINS = math.ceil(-math.log2(1 - CONFIDENCE))  # Fewer than this many in a row could be luck.
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """One model's, with a row for each image."""
+    """These are one model's predictions, with a row for each image."""
 
     decisions: np.ndarray
     log_probabilities: np.ndarray
@@ -25,7 +27,10 @@ class Predictions:
 
 @dataclass(frozen=True)
 class PairedTest:
-    """The second model against the first. Each p-value is the chance of such a lead between equally good models."""
+    """This is the result of testing the second model against the first.
+
+    Each p-value is the chance of such a lead between equally good models.
+    """
 
     metric: str
     images: int
@@ -46,18 +51,20 @@ class PairedTest:
 def paired_test(
     metric: str, labels: np.ndarray, groups: np.ndarray, models: tuple[Predictions, Predictions], positive: int | None
 ) -> PairedTest:
-    """If the models are equally good, each group of images is as likely to favour the one as the other."""
+    """Test two models on the same images. If they are equally good, a group of images is as likely to favour either."""
     first, second = models
-    by_group = np.bincount(np.unique(groups, return_inverse=True)[1], gains(metric, labels, first, second, positive))
-    setbacks = _setback(metric, labels, groups, first, second), _setback(metric, labels, groups, second, first)
-    was, now = (_score(metric, labels, each, positive) for each in models)
+    _, group_indices = np.unique(groups, return_inverse=True)
+    group_gains = np.bincount(group_indices, gains(metric, labels, first, second, positive))
+    second_penalty = _penalty(metric, labels, groups, first, second)
+    first_penalty = _penalty(metric, labels, groups, second, first)
+    leader_penalty = second_penalty if group_gains.sum() > 0 else first_penalty
     return PairedTest(
         metric,
         len(labels),
-        (was, now),
-        p_better=_p_value(np.append(by_group, -setbacks[0])),
-        p_worse=_p_value(np.append(-by_group, -setbacks[1])),
-        more_images=_more_images(by_group, setbacks[0] if by_group.sum() > 0 else setbacks[1], len(labels)),
+        scores=(_score(metric, labels, first, positive), _score(metric, labels, second, positive)),
+        p_better=_p_value(np.append(group_gains, -second_penalty)),
+        p_worse=_p_value(np.append(-group_gains, -first_penalty)),
+        more_images=_more_images(group_gains, leader_penalty, len(labels)),
     )
 
 
@@ -69,7 +76,7 @@ def _score(metric: str, labels: np.ndarray, model: Predictions, positive: int | 
 
 
 def gains(metric: str, labels: np.ndarray, first: Predictions, second: Predictions, positive: int | None) -> np.ndarray:
-    """Each image's part in the second model's lead. They add up to the difference between the two scores."""
+    """Return each image's part in the second model's lead. The parts add up to the difference between the scores."""
     if metric == "auc":
         return _auc_gains(labels, first, second)
     if metric == "f1":
@@ -89,46 +96,59 @@ def _log_ratios(labels: np.ndarray, first: Predictions, second: Predictions) -> 
 
 
 def _auc_gains(labels: np.ndarray, first: Predictions, second: Predictions) -> np.ndarray:
-    """How far an image moves past those on the other side of each class, among the ranks of both models."""
-    present, moves = np.unique(labels), np.zeros(len(labels))
+    """Return how far each image moves past those on the other side of each class, among the ranks of both models."""
+    present = np.unique(labels)
+    moves = np.zeros(len(labels))
     if len(present) < 2:
         return moves
-    scores = [metrics.class_scores(each.log_probabilities) for each in (first, second)]
+    class_scores = [metrics.class_scores(model.log_probabilities) for model in (first, second)]
     for label in present:
-        ranks, is_own = stats.rankdata([each[:, label] for each in scores], axis=1), labels == label
+        ranks = stats.rankdata([scores[:, label] for scores in class_scores], axis=1)
+        is_own = labels == label
         for side, sign in ((is_own, 1), (~is_own, -1)):
             others = np.sort(ranks[:, ~side], axis=None)
-            was, now = (sum(np.searchsorted(others, each[side], end) for end in ("left", "right")) for each in ranks)
-            moves[side] += sign * (now - was) / (4 * side.sum() * (~side).sum())
+            before = _twice_below(others, ranks[0, side])
+            after = _twice_below(others, ranks[1, side])
+            moves[side] += sign * (after - before) / (4 * side.sum() * (~side).sum())
     return moves / len(present)
+
+
+def _twice_below(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return twice the number of `ordered` that lie below each value. A tie counts as half below."""
+    return np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")
 
 
 def _f1_gains(labels: np.ndarray, first: Predictions, second: Predictions, positive: int | None) -> np.ndarray:
     """A class's F1 is 2 TP / (its images + its predictions). Each decision adds to the divisor, and a hit to TP."""
     classes = first.log_probabilities.shape[1]
-    counts = [metrics.ConfusionCounts.of(labels, each.decisions, classes) for each in (first, second)]
-    f1 = np.nan_to_num([each.rates()["f1"] for each in counts]).mean(0)
-    divisors = np.mean([2 * each.tp + each.fp + each.fn for each in counts], axis=0)
+    confusions = [metrics.ConfusionCounts.of(labels, model.decisions, classes) for model in (first, second)]
+    f1 = np.nan_to_num([counts.rates()["f1"] for counts in confusions]).mean(0)
+    divisors = np.mean([2 * counts.tp + counts.fp + counts.fn for counts in confusions], axis=0)
     counted = np.bincount(labels, minlength=classes) > 0 if positive is None else np.arange(classes) == positive
     weights = counted / counted.sum() / np.maximum(divisors, 0.5)
-    was, now = (weights[d] * (2 * (d == labels) - f1[d]) for d in (first.decisions, second.decisions))
-    return now - was
+
+    def contributions(decisions: np.ndarray) -> np.ndarray:
+        return weights[decisions] * (2 * (decisions == labels) - f1[decisions])
+
+    return contributions(second.decisions) - contributions(first.decisions)
 
 
-def _setback(metric: str, labels: np.ndarray, groups: np.ndarray, first: Predictions, second: Predictions) -> float:
-    """What the second model would lose by a rare and costly mistake, which a small sample is likely to lack.
+def _penalty(metric: str, labels: np.ndarray, groups: np.ndarray, first: Predictions, second: Predictions) -> float:
+    """Return what the second model would lose by a rare and costly mistake, which a small sample is likely to lack.
 
     The test counts one such mistake against it. Otherwise loss would favour whichever model is more confident, and a
     mean over classes whichever neglects a rare class.
     """
     classes = first.log_probabilities.shape[1]
     if metric == "loss":
-        wrong = np.where(np.arange(classes) == labels[:, None], -np.inf, first.log_probabilities).argmax(1)
-        return max(0.0, -_log_ratios(wrong, first, second).mean()) / len(np.unique(groups))
+        is_true_class = np.arange(classes) == labels[:, None]
+        likeliest_wrong = np.where(is_true_class, -np.inf, first.log_probabilities).argmax(1)
+        return max(0.0, -_log_ratios(likeliest_wrong, first, second).mean()) / len(np.unique(groups))
     if metric not in ("balanced_accuracy", "f1"):
         return 0.0
     sizes = np.array([len(np.unique(groups[labels == label])) for label in range(classes)])
-    if (present := np.count_nonzero(sizes)) < 2:
+    present = np.count_nonzero(sizes)
+    if present < 2:
         return 1.0
     neglected = np.bincount(second.decisions, minlength=classes) < np.bincount(first.decisions, minlength=classes)
     rarest = sizes[neglected & (sizes > 0)].min(initial=sizes.max())
@@ -145,10 +165,14 @@ def _p_value(gains: np.ndarray) -> float:
     return float(test.pvalue)
 
 
-def _more_images(gains: np.ndarray, setback: float, images: int) -> int | None:
-    """With more images a lead grows in proportion, its noise by the square root, and the setback not at all."""
-    if (lead := abs(gains.sum())) < 1e-9:
+def _more_images(gains: np.ndarray, penalty: float, images: int) -> int | None:
+    """Estimate how many more images would settle the comparison, or return None if neither model leads.
+
+    With more images a lead grows in proportion, its noise by the square root, and the penalty not at all.
+    """
+    lead = abs(gains.sum())
+    if lead < 1e-9:
         return None
     z = stats.norm.ppf(CONFIDENCE) + stats.norm.ppf(POWER)
-    factor = z**2 * (gains**2).sum() / lead**2 + (1 + z) * setback / lead
+    factor = z**2 * (gains**2).sum() / lead**2 + (1 + z) * penalty / lead
     return max(1, math.ceil(images * (factor - 1)))

@@ -1,4 +1,4 @@
-"""The user's own database for Optuna, which can be away for a while."""
+"""The user's own database for Optuna, which may be unreachable for a while."""
 
 from typing import NoReturn
 
@@ -8,14 +8,14 @@ import tenacity
 from spotsweep.errors import SweepError, explain, first_line
 from spotsweep.formatting import without_password
 
-OPENING_TRIES = 6
+OPEN_ATTEMPTS = 6
 OUTAGE_SECONDS = 120  # Enough for a restart or a failover.
 
 
 def open_database(url: str) -> optuna.storages.RDBStorage:
-    """Workers that start together race to create the tables, and the losers must try again."""
+    """Open the database, with retries: workers that start together race to create the tables, and the losers fail."""
     retrying = tenacity.Retrying(
-        stop=tenacity.stop_after_attempt(OPENING_TRIES), wait=tenacity.wait_random(0.2, 1), reraise=True
+        stop=tenacity.stop_after_attempt(OPEN_ATTEMPTS), wait=tenacity.wait_random(0.2, 1), reraise=True
     )
     try:
         # A worker is silent for whole trials, and connections that idle get dropped.

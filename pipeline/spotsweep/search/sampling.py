@@ -14,30 +14,35 @@ from spotsweep.hashing import stable_seed
 from spotsweep.spec import space
 from spotsweep.spec.spec import Spec, Tree, validate
 
-RANDOM_TRIALS = 5  # Before a model of the scores takes over.
-MODELLED_DRAWS = 3
-DRAWS = 50
-BEST_MODELLED, LATEST_MODELLED = 25, 175  # With more, each trial of a long sweep would take longer to propose.
+RANDOM_TRIALS = 5  # So many trials are random before a model of the scores takes over.
+DRAWS = 50  # So many points are sampled in search of an untried one.
+MODELLED_DRAWS = 3  # The first few come from the sweep's strategy, and the rest are random.
+# The sampler learns from the best and the latest trials. With more, a long sweep would get slower to propose each one.
+BEST_MODELLED = 25
+LATEST_MODELLED = 175
 
 
 def sample(spec: Spec, number: int, history: list[FrozenTrial]) -> FrozenTrial:
-    """A running trial at a point that has not been tried, if there is one."""
+    """Return a running trial at a point that has not been tried, or at a tried one if no other is left."""
     tried = list(map(params_of, history))
-    untried = (each for each in _candidates(spec, number, history) if spec.params(each[0]) not in tried)
-    point, drawn = next(untried, None) or next(_candidates(spec, number, history))
+    candidates = _candidates(spec, number, history)
+    untried = ((point, fields) for point, fields in candidates if spec.params(point) not in tried)
+    point, optuna_fields = next(untried, None) or next(_candidates(spec, number, history))
     recipe = validate(point).recipe.model_dump(mode="json", exclude_defaults=True)
     attributes = {"number": number, "params": spec.params(point), "recipe": recipe}
-    return create_trial(state=TrialState.RUNNING, user_attrs=attributes, **drawn)
+    return create_trial(state=TrialState.RUNNING, user_attrs=attributes, **optuna_fields)
 
 
 def params_of(trial: FrozenTrial) -> dict[str, Any]:
+    """Return the values that a trial gives to the swept keys."""
     return trial.user_attrs["params"]
 
 
 def _candidates(spec: Spec, number: int, history: list[FrozenTrial]) -> Iterator[tuple[Tree, dict[str, Any]]]:
-    """Points, the most wanted first, each with what Optuna knows it by."""
-    planned, strategy = spec.plan[number], spec.config.search.strategy
-    subspace = spec.groups[planned.group][1]
+    """Yield points in order of preference, each with the fields that describe it in an Optuna trial."""
+    planned = spec.plan[number]
+    strategy = spec.config.search.strategy
+    _, subspace = spec.groups[planned.group]
     if planned.grid_index is not None:
         yield space.nth(subspace, planned.grid_index), {}
     for draw in range(DRAWS):
@@ -45,29 +50,30 @@ def _candidates(spec: Spec, number: int, history: list[FrozenTrial]) -> Iterator
         sampler, known = _sampler(strategy if draw < MODELLED_DRAWS else "random", seed, history)
         scratch = optuna.create_study(direction="maximize", sampler=sampler)
         scratch.add_trials(known)
-        point = space.draw(subspace, partial(_choose, asked := scratch.ask()))
+        asked = scratch.ask()
+        point = space.draw(subspace, partial(_choose, asked))
         yield point, {"params": asked.params, "distributions": asked.distributions}
     if (points := space.size(subspace)) < math.inf:
-        yield from ((space.nth(subspace, index), {}) for index in range(int(points)))
+        for index in range(int(points)):
+            yield space.nth(subspace, index), {}
 
 
 def _sampler(strategy: str, seed: int, history: list[FrozenTrial]) -> tuple[BaseSampler, list[FrozenTrial]]:
-    """With the trials that it learns from."""
+    """Return a strategy's sampler, and the trials that it learns from."""
     if strategy == "tpe":
-        return TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS, multivariate=True, group=True), _best_and_latest(
-            history
-        )
+        tpe = TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS, multivariate=True, group=True)
+        return tpe, _best_and_latest(history)
     if strategy == "gp":
-        # It models only the keys that every point has. TPE takes those inside a choice of blocks.
-        others = TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS, multivariate=False)
-        return GPSampler(seed=seed, n_startup_trials=RANDOM_TRIALS, independent_sampler=others), _all_scored(
-            _best_and_latest(history)
-        )
+        # GP models only the keys that every point has. TPE takes those inside a choice of blocks.
+        tpe = TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS, multivariate=False)
+        gp = GPSampler(seed=seed, n_startup_trials=RANDOM_TRIALS, independent_sampler=tpe)
+        return gp, _all_scored(_best_and_latest(history))
     return RandomSampler(seed), []
 
 
 def _best_and_latest(history: list[FrozenTrial]) -> list[FrozenTrial]:
-    earlier, latest = history[:-LATEST_MODELLED], history[-LATEST_MODELLED:]
+    earlier = history[:-LATEST_MODELLED]
+    latest = history[-LATEST_MODELLED:]
     if len(earlier) > BEST_MODELLED:
         complete = (trial for trial in earlier if trial.state == TrialState.COMPLETE)
         earlier = heapq.nlargest(BEST_MODELLED, complete, key=lambda trial: trial.values[0])
@@ -75,7 +81,10 @@ def _best_and_latest(history: list[FrozenTrial]) -> list[FrozenTrial]:
 
 
 def _all_scored(history: list[FrozenTrial]) -> list[FrozenTrial]:
-    """GP ignores a trial that is not complete. A pruned one counts by its last score, a diverged one as the worst."""
+    """Mark the pruned trials complete, because GP ignores a trial that is not.
+
+    A pruned trial counts by its last score, and a diverged one as the worst.
+    """
     worst = min((trial.value for trial in history if trial.value is not None), default=0)
 
     def completed(trial: FrozenTrial) -> FrozenTrial:
@@ -86,6 +95,7 @@ def _all_scored(history: list[FrozenTrial]) -> list[FrozenTrial]:
 
 
 def _choose(trial: optuna.Trial, name: str, axis: space.Choice | space.Range) -> float:
+    """Have Optuna pick an index for a choice, or a value for a range."""
     match axis:
         case space.Choice(ordered=True):
             return trial.suggest_int(name, 0, len(axis.options) - 1)

@@ -20,18 +20,22 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def combine(members: Sequence[np.ndarray]) -> np.ndarray:
-    """Logits whose softmax is the mean of the members' probabilities."""
+    """Return logits whose softmax is the mean of the ensemble members' probabilities."""
     if len(members) == 1:
         return members[0]
     return np.logaddexp.reduce(log_softmax(np.stack(members)), axis=0) - np.log(len(members))
 
 
 def calibrated(logits: np.ndarray, offset: Sequence[float] | np.ndarray, temperature: float) -> np.ndarray:
+    """Return the probabilities that the logits give after the offset and the temperature are applied."""
     return np.exp(log_softmax((logits + np.asarray(offset)) / temperature))
 
 
 class Classifier:
-    """`decode` takes an image file, a size, a fit and a number of channels, and gives pixels."""
+    """A classifier runs the ONNX networks of a model folder, and gives labels and calibrated probabilities.
+
+    `decode` takes an image file, a size, a fit and a number of channels, and gives pixels.
+    """
 
     def __init__(self, folder: Path, decode: Callable[..., np.ndarray]) -> None:
         import onnxruntime
@@ -47,22 +51,24 @@ class Classifier:
         self._members = [onnxruntime.InferenceSession(folder / name, options) for name in self.settings["members"]]
 
     def pixels(self, image: bytes | np.ndarray) -> np.ndarray:
+        """Decode an image to the size and the channels that the networks take."""
         settings = self.settings
         return self._decode(image, tuple(settings["size"]), settings["fit"], settings["channels"])
 
     def rows(self, images: Sequence[np.ndarray]) -> list[list[Any]]:
-        """The values of `columns`, for each of the decoded images."""
-        settings, rows = self.settings, []
+        """Return the values of `columns` for each decoded image."""
+        settings = self.settings
+        rows = []
         for start in range(0, len(images), settings["batch_size"]):
             batch = {"pixels": np.stack(images[start : start + settings["batch_size"]])}
             logits = combine([member.run(None, batch)[0] for member in self._members])
             decisions = (logits + np.asarray(settings["bias"])).argmax(1)
-            probabilities = calibrated(logits, settings["offset"], settings["temperature"]).tolist()
-            for best, each in zip(decisions, probabilities, strict=True):
-                rows.append([self.classes[best], each[best], *each])
+            batch_probabilities = calibrated(logits, settings["offset"], settings["temperature"]).tolist()
+            for decision, probabilities in zip(decisions, batch_probabilities, strict=True):
+                rows.append([self.classes[decision], probabilities[decision], *probabilities])
         return rows
 
     def predict(self, images: Sequence[bytes | np.ndarray]) -> list[list[Any]]:
-        """The values of `columns`, for each image file."""
+        """Return the values of `columns` for each image file."""
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             return self.rows(list(threads.map(self.pixels, images)))

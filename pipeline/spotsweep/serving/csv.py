@@ -10,7 +10,9 @@ FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?$)\s*[-+=@]|[\t\r]")
 
 
 def write_rows(file: IO[str], rows: Iterable[Iterable[object]]) -> None:
-    csv.writer(file, lineterminator="\n").writerows([_cell(value) for value in row] for row in rows)
+    """Write rows as CSV. Text that a spreadsheet would take for a formula gets an apostrophe in front."""
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerows(map(_cell, row) for row in rows)
 
 
 def _cell(value: object) -> object:

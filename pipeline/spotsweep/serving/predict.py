@@ -20,19 +20,30 @@ def load_classifier(folder: Path) -> Classifier:
 
 
 def image_files(paths: Sequence[Path], unreadable: list[tuple[Path, str]]) -> list[Path]:
-    """Folders that cannot be listed are added to `unreadable`, with reasons."""
+    """Return the named files, and the images in the named folders.
+
+    A folder that cannot be listed is added to `unreadable`, with the reason.
+    """
     for path in paths:
         if not path.exists():
             raise BadInput(f"{path} does not exist. Name image files, or folders of them.")
-    files = [file for path in paths for file in (filter(is_image, walk(path, unreadable)) if path.is_dir() else [path])]
+    files: list[Path] = []
+    for path in paths:
+        if path.is_dir():
+            files.extend(filter(is_image, walk(path, unreadable)))
+        else:
+            files.append(path)
     if not files:
-        causes = "".join(f" {folder} cannot be read: {reason}." for folder, reason in unreadable[:1])
-        raise BadInput(f"There are no images in {', '.join(map(str, paths))}.{causes}")
+        message = f"There are no images in {', '.join(map(str, paths))}."
+        if unreadable:
+            folder, reason = unreadable[0]
+            message += f" {folder} cannot be read: {reason}."
+        raise BadInput(message)
     return files
 
 
 def write_predictions(classifier: Classifier, files: Sequence[Path], target: IO[str]) -> list[tuple[Path, str]]:
-    """Write a CSV row for each file. Returns those that cannot be read, with reasons."""
+    """Write a CSV row for each file, and return the files that cannot be read, each with the reason."""
 
     def decode(file: Path) -> np.ndarray | str:
         try:
@@ -40,14 +51,15 @@ def write_predictions(classifier: Classifier, files: Sequence[Path], target: IO[
         except (Unreadable, OSError) as error:
             return str(error)
 
-    size, unreadable = 4 * classifier.settings["batch_size"], []
+    chunk_size = 4 * classifier.settings["batch_size"]
+    unreadable = []
     write_rows(target, [["path", *classifier.columns]])
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        for start in range(0, len(files), size):
-            some = files[start : start + size]
-            decoded = list(zip(some, threads.map(decode, some), strict=True))
-            unreadable += [(file, each) for file, each in decoded if isinstance(each, str)]
-            readable = [(file, each) for file, each in decoded if not isinstance(each, str)]
+        for start in range(0, len(files), chunk_size):
+            chunk = files[start : start + chunk_size]
+            decoded = list(zip(chunk, threads.map(decode, chunk), strict=True))
+            unreadable += [(file, reason) for file, reason in decoded if isinstance(reason, str)]
+            readable = [(file, pixels) for file, pixels in decoded if not isinstance(pixels, str)]
             rows = classifier.rows([pixels for _, pixels in readable])
             write_rows(target, ([str(file), *row] for (file, _), row in zip(readable, rows, strict=True)))
     return unreadable

@@ -21,14 +21,8 @@ MAX_VALUES = 20_000  # Aliases can make a small file enormous.
 def load(path: Path, overrides: Sequence[str] = ()) -> Spec:
     """Read a sweep file, with `key=value` overrides."""
     with blaming(path):
-        if not path.is_file():
-            raise BadInput("no such file. `spotsweep init DATA` writes one.")
-        if path.stat().st_size > MAX_BYTES:
-            raise BadInput(f"is larger than the {MAX_BYTES:,} bytes that a sweep file may have.")
-        tree = _parse(path.read_bytes()) or {}
-        if not isinstance(tree, dict):
-            raise BadInput("is not a sweep file. The smallest one is `data: {source: digits}`.")
-        tree = {"name": usable_name(path.stem)} | {key: value for key, value in tree.items() if value is not None}
+        written = {key: value for key, value in _read(path).items() if value is not None}
+        tree = {"name": usable_name(path.stem)} | written
         for override in overrides:
             key, equals, value = override.partition("=")
             if not equals:
@@ -38,13 +32,17 @@ def load(path: Path, overrides: Sequence[str] = ()) -> Spec:
 
 
 def usable_name(text: str) -> str:
-    return re.sub(r"[^\w .-]", "_", unicodedata.normalize("NFC", text)).lstrip(" .-")[:80] or "sweep"
+    """Turn any text into a valid name for a sweep."""
+    name = re.sub(r"[^\w .-]", "_", unicodedata.normalize("NFC", text))
+    return name.lstrip(" .-")[:80] or "sweep"
 
 
 def dump(tree: Tree) -> str:
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    """Return a tree as YAML, with its keys in their own order."""
+    yaml = YAML(typ="safe", pure=True)
     yaml.default_flow_style = False
     yaml.representer.sort_base_mapping_type_on_output = False
+    text = io.StringIO()
     yaml.dump(tree, text)
     return text.getvalue()
 
@@ -58,19 +56,23 @@ def blaming(path: Path) -> Iterator[None]:
         raise BadInput(f"{path}: {error}") from None
 
 
+def _read(path: Path) -> Tree:
+    if not path.is_file():
+        raise BadInput("no such file. `spotsweep init DATA` writes one.")
+    if path.stat().st_size > MAX_BYTES:
+        raise BadInput(f"is larger than the {MAX_BYTES:,} bytes that a sweep file may have.")
+    tree = _parse(path.read_bytes()) or {}
+    if not isinstance(tree, dict):
+        raise BadInput("is not a sweep file. The smallest one is `data: {source: digits}`.")
+    return tree
+
+
 def _parse(text: bytes | str) -> Any:
     try:
-        return _plain(YAML(typ="safe", pure=True).load(text), iter(range(MAX_VALUES)))
+        document = YAML(typ="safe", pure=True).load(text)
+        return _plain(document, allowance=iter(range(MAX_VALUES)))
     except MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        problem = str(error.problem)
-        if "\N{NO-BREAK SPACE}" in (text if isinstance(text, str) else text.decode(errors="ignore")):
-            problem += ". The file has no-break spaces, as pasted text does; type plain ones"
-        elif "'\\t'" in problem:
-            problem = "has a tab. Use spaces"
-        elif "double-quoted" in str(error.context) and "escape" in problem:
-            problem = "a backslash in double quotes starts an escape. Use / in paths, or single quotes"
-        raise BadInput(f"{line}{problem}.") from None
+        raise BadInput(_explain_syntax_error(error, text)) from None
     except YAMLError:
         raise BadInput("is not UTF-8 text. Save it as UTF-8.") from None
     except (RecursionError, StopIteration):
@@ -79,8 +81,21 @@ def _parse(text: bytes | str) -> Any:
         raise BadInput(f"has a value that YAML cannot read ({error}). Put it in quotes.") from None
 
 
+def _explain_syntax_error(error: MarkedYAMLError, text: bytes | str) -> str:
+    line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+    problem = str(error.problem)
+    decoded = text if isinstance(text, str) else text.decode(errors="ignore")
+    if "\N{NO-BREAK SPACE}" in decoded:
+        problem += ". The file has no-break spaces, as pasted text does; type plain ones"
+    elif "'\\t'" in problem:
+        problem = "has a tab. Use spaces"
+    elif "double-quoted" in str(error.context) and "escape" in problem:
+        problem = "a backslash in double quotes starts an escape. Use / in paths, or single quotes"
+    return f"{line}{problem}."
+
+
 def _plain(node: Any, allowance: Iterator[int]) -> Any:
-    """A copy in JSON's types that shares nothing."""
+    """Copy a node into JSON's types, sharing nothing. It raises StopIteration once `allowance` runs out."""
     next(allowance)
     if isinstance(node, dict):
         return {str(key): _plain(value, allowance) for key, value in node.items()}
@@ -90,6 +105,7 @@ def _plain(node: Any, allowance: Iterator[int]) -> Any:
 
 
 def _assign(node: Any, keys: list[str], value: Any) -> Any:
+    """Return a copy of the node with the value set at this path of keys."""
     if not keys:
         return value
     node = node if isinstance(node, dict) else {}

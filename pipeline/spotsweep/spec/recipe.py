@@ -66,10 +66,8 @@ class Model(Section):
     def _can_honour_its_settings(self) -> Self:
         built_in = self.name in BUILT_IN_MODELS
         if not (built_in or self.timm_name or is_file_reference(self.name)):
-            refuse(
-                "name",
-                f"no model {self.name!r}. {suggest(self.name, [*BUILT_IN_MODELS, 'timm/<name>', 'my_net.py:build'])}",
-            )
+            advice = suggest(self.name, [*BUILT_IN_MODELS, "timm/<name>", "my_net.py:build"])
+            refuse("name", f"no model {self.name!r}. {advice}")
         for key in ("depth", "width", "activation"):
             if getattr(self, key) is not None and not built_in:
                 refuse(key, f"{self.name} has no such setting. Remove it, or pass one through model.args.")
@@ -121,10 +119,11 @@ class Optimizer(Section):
 
     @model_validator(mode="after")
     def _can_honour_its_settings(self) -> Self:
-        own = is_file_reference(self.name)
-        if not own and self.name not in OPTIMIZERS:
-            refuse("name", f"no optimizer {self.name!r}. {suggest(self.name, [*OPTIMIZERS, 'my_opt.py:build'])}")
-        applicable = ["args"] if own else OPTIMIZERS[self.name]
+        is_user_code = is_file_reference(self.name)
+        if not is_user_code and self.name not in OPTIMIZERS:
+            advice = suggest(self.name, [*OPTIMIZERS, "my_opt.py:build"])
+            refuse("name", f"no optimizer {self.name!r}. {advice}")
+        applicable = ["args"] if is_user_code else OPTIMIZERS[self.name]
         for key in ("momentum", "beta2", "full_matrix", "weight_decay", "args"):
             if key not in applicable and getattr(self, key) != Optimizer.model_fields[key].default:
                 refuse(key, f"{self.name} has no such setting. Remove it, or give each optimizer its own block.")

@@ -1,4 +1,4 @@
-"""Names that refer to files: the user's `my_file.py:function`, and a timm model's weights."""
+"""Names that refer to files: the user's `my_file.py:function`, a timm model's weights, and the data's source."""
 
 import os
 from pathlib import Path, PurePath
@@ -7,15 +7,17 @@ from typing import Any
 from spotsweep.errors import BadInput, suggest
 from spotsweep.hashing import digest
 
+BUILT_IN_DATASETS = ("digits", "fashion-mnist", "cifar10")
+
 
 def is_file_reference(name: str) -> bool:
-    """Whether a name has the form `my_file.py:function`."""
+    """Return whether a name has the form `my_file.py:function`."""
     path, _, function = name.rpartition(":")
     return path.endswith(".py") and function.isidentifier()
 
 
 def bundle_path(name: str) -> str:
-    """Where, under a sweep's `files/`, a timm model's weights or the file of a `my_file.py:function` are kept."""
+    """Return the path, under a sweep's `files/`, of a timm model's weights or the file of a `my_file.py:function`."""
     if name.startswith("timm/"):
         return f"{name}.safetensors"
     path = name.rpartition(":")[0]
@@ -23,7 +25,7 @@ def bundle_path(name: str) -> str:
 
 
 def relocated(tree: dict[str, Any]) -> dict[str, Any]:
-    """A sweep file as it reads from beside `files/`."""
+    """Return a sweep file whose references to the user's code point at the copies in `files/`."""
 
     def move(node: Any) -> Any:
         if isinstance(node, dict):
@@ -31,24 +33,22 @@ def relocated(tree: dict[str, Any]) -> dict[str, Any]:
         if isinstance(node, list):
             return [move(value) for value in node]
         if isinstance(node, str) and is_file_reference(node):
-            return f"files/{bundle_path(node)}:{node.rpartition(':')[2]}"
+            function = node.rpartition(":")[2]
+            return f"files/{bundle_path(node)}:{function}"
         return node
 
     return tree | {section: move(tree[section]) for section in ("model", "optimizer")}
 
 
-NAMES = ("digits", "fashion-mnist", "cifar10")
-
-
 def locate(source: str, base: Path) -> str:
-    """The source as it reads from any folder: a name, an address or an absolute path that exists."""
-    if source in NAMES or source.startswith("s3://"):
+    """Return the source in a form that works from any folder: a name, an S3 URL or an absolute path that exists."""
+    if source in BUILT_IN_DATASETS or source.startswith("s3://"):
         return source
     path = Path(os.path.realpath(base / Path(source).expanduser()))  # Path.resolve raises on a loop of links.
     if not path.exists() and "\\" in source:
         return locate(source.replace("\\", "/"), base)
     if not path.exists():
         nearby = [entry.name for entry in path.parent.glob("[!.]*")]
-        advice = suggest(path.name, NAMES, nearby, otherwise="Give the path of your images, or one of")
+        advice = suggest(path.name, BUILT_IN_DATASETS, nearby, otherwise="Give the path of your images, or one of")
         raise BadInput(f"data.source: {path} does not exist (paths are relative to the sweep file). {advice}")
     return str(path)

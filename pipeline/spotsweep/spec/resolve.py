@@ -7,19 +7,23 @@ from spotsweep.spec.section import Count, Positive, Section
 
 USER_OPTIMIZER_LR = 1e-3
 FINE_TUNING_LR_DIVISOR = 4
-SMALL_DATA = 5_000  # Training images.
+SMALL_DATASET_IMAGES = 5_000  # In the training split.
 
 
 class ResolvedOptimizer(Optimizer):
+    """These optimizer settings have their defaults filled in, so the learning rate is known."""
+
     lr: Positive
 
 
 class ResolvedTrain(Train):
+    """These training settings have their defaults filled in, so the batch size is known."""
+
     batch_size: Count | Literal["full"]
 
 
 class ResolvedRecipe(Recipe):
-    """A recipe as it is trained and logged. A setting that is still None does not apply to its model or optimizer."""
+    """This is a recipe as it is trained and logged. A setting that is still None does not apply to it."""
 
     optimizer: ResolvedOptimizer
     train: ResolvedTrain
@@ -27,7 +31,7 @@ class ResolvedRecipe(Recipe):
 
 def resolve(recipe: Recipe, train_images: int) -> ResolvedRecipe:
     """Give every setting that the recipe leaves open its default. Resolving twice changes nothing."""
-    batch_size = 32 if recipe.model.is_pretrained or train_images < SMALL_DATA else 128
+    batch_size = 32 if recipe.model.is_pretrained or train_images < SMALL_DATASET_IMAGES else 128
     sections = {
         "model": _with_defaults(recipe.model, _model_defaults(recipe.model)),
         "optimizer": _with_defaults(recipe.optimizer, _optimizer_defaults(recipe)),

@@ -15,7 +15,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 def setting(default: Any, doc: str, **limits: Any) -> Any:
-    """A key of the sweep file. `doc` goes into the reference and the JSON Schema."""
+    """Declare a key of the sweep file. `doc` goes into the reference and the JSON Schema."""
     return Field(default, description=doc, **limits)
 
 
@@ -24,20 +24,22 @@ def refuse(key: str, problem: str) -> NoReturn:
     raise PydanticCustomError("refused", "{problem}", {"key": key, "problem": problem})
 
 
+# A section is immutable, and refuses unknown keys with advice on what was meant.
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @model_validator(mode="before")
     @classmethod
     def _has_known_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                refuse(key, f"unknown key. {cls._advise(key)}")
+        if isinstance(given, dict):
+            for key in given:
+                if key not in cls.model_fields:
+                    refuse(key, f"unknown key. {cls._advise(key)}")
         return given
 
     @field_validator("*", mode="wrap")
     @classmethod
-    def _true_is_no_number(cls, given: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
+    def _refuse_bool_as_number(cls, given: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
         value = validate(given)
         if isinstance(given, bool) and not isinstance(value, bool):
             raise ValueError("should be a number")
@@ -48,4 +50,5 @@ class Section(BaseModel):
         for name, field in cls.model_fields.items():
             if key in getattr(field.annotation, "model_fields", ()):
                 return f"Indent it under {name}."
-        return suggest({"learning_rate": "lr"}.get(key, key), cls.model_fields)
+        meant = "lr" if key == "learning_rate" else key
+        return suggest(meant, cls.model_fields)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from spotsweep.errors import BadInput
@@ -13,12 +14,16 @@ MAX_STEPS = 1_000
 
 @dataclass(frozen=True)
 class Choice:
+    """This axis takes one of its options, each of which may be a space. A range with steps is an ordered choice."""
+
     options: tuple[Any, ...]
     ordered: bool = False
 
 
 @dataclass(frozen=True)
 class Range:
+    """This axis takes any number from `low` to `high`. Its kind is `uniform`, `log` or `int`."""
+
     low: float
     high: float
     kind: str
@@ -29,15 +34,20 @@ def join(path: str, key: object) -> str:
 
 
 def parse(node: Any, path: str = "") -> Any:
-    """The tree with each `{choice: ...}`, `{uniform: ...}`, `{log: ...}` and `{int: ...}` made an axis."""
+    """Return the tree with each `{choice: ...}`, `{uniform: ...}`, `{log: ...}` and `{int: ...}` made an axis."""
     if not isinstance(node, dict):
         return node
     kind = next((kind for kind in KINDS if kind in node), None)
     if kind is None:
         return {key: parse(value, join(path, key)) for key, value in node.items()}
-    if extra := node.keys() - ({kind} if kind == "choice" else {kind, "steps"}):
+    allowed = {kind} if kind == "choice" else {kind, "steps"}
+    if extra := node.keys() - allowed:
         raise BadInput(f"{path}: {min(extra)} cannot stand beside {kind}. Remove it, or move it into each option.")
-    return _choice(node[kind], path) if kind == "choice" else _range(kind, node[kind], node.get("steps"), path)
+    if kind == "choice":
+        return _choice(node[kind], path)
+    axis = _range(kind, node[kind], path)
+    steps = node.get("steps")
+    return axis if steps is None else _in_steps(axis, steps, path)
 
 
 def _choice(options: Any, path: str) -> Choice:
@@ -51,38 +61,48 @@ def _choice(options: Any, path: str) -> Choice:
     return Choice(tuple(parse(option, path) for option in options))
 
 
-def _range(kind: str, ends: Any, steps: Any, path: str) -> Choice | Range:
-    types, numbers = ((int,), "whole numbers") if kind == "int" else ((int, float), "numbers")
-    if not (isinstance(ends, list) and len(ends) == 2 and all(type(e) in types and math.isfinite(e) for e in ends)):
+def _range(kind: str, ends: Any, path: str) -> Range:
+    types = (int,) if kind == "int" else (int, float)
+    is_pair = isinstance(ends, list) and len(ends) == 2
+    if not (is_pair and all(type(end) in types and math.isfinite(end) for end in ends)):
+        numbers = "whole numbers" if kind == "int" else "numbers"
         raise BadInput(f"{path}: {kind} needs two {numbers}, as in {{{kind}: [1, 8]}}, not {ends!r}.")
     low, high = ends
     if low >= high:
         raise BadInput(f"{path}: the range {ends} is empty. Put the lower end first.")
     if kind == "log" and low <= 0:
         raise BadInput(f"{path}: a log range must start above 0, not at {low}. Start at 1e-6, say, or use uniform.")
-    if steps is None:
-        return Range(low, high, kind)
+    return Range(low, high, kind)
+
+
+def _in_steps(axis: Range, steps: Any, path: str) -> Choice:
+    """Turn a range into a choice of values that are evenly spaced on its scale."""
     if type(steps) is not int or not 2 <= steps <= MAX_STEPS:
         raise BadInput(f"{path}: steps must be a whole number from 2 to {MAX_STEPS:,}, not {steps!r}.")
     shares = [step / (steps - 1) for step in range(steps)]
-    values = [low * (high / low) ** share if kind == "log" else low + (high - low) * share for share in shares]
-    tidy = [round(value) if kind == "int" else float(f"{value:.10g}") for value in values]
-    return Choice(tuple(dict.fromkeys(tidy)), ordered=True)
+    if axis.kind == "log":
+        values = [axis.low * (axis.high / axis.low) ** share for share in shares]
+    else:
+        values = [axis.low + (axis.high - axis.low) * share for share in shares]
+    rounded = [round(value) if axis.kind == "int" else float(f"{value:.10g}") for value in values]
+    return Choice(tuple(dict.fromkeys(rounded)), ordered=True)
 
 
 def axes(node: Any, path: str = "") -> Iterator[tuple[str, Choice | Range]]:
-    """Every axis with its dotted key, those inside options included."""
+    """Yield every axis with its dotted key, including the axes inside options."""
     if isinstance(node, dict):
         for key, value in node.items():
             yield from axes(value, join(path, key))
-    elif isinstance(node, Choice | Range):
+    elif isinstance(node, Range):
         yield path, node
-        for option in node.options if isinstance(node, Choice) else ():
+    elif isinstance(node, Choice):
+        yield path, node
+        for option in node.options:
             yield from axes(option, path)
 
 
 def size(node: Any) -> float:
-    """The number of points, which is infinite when a range has no steps."""
+    """Return the number of points, which is infinite when a range of floats has no steps."""
     match node:
         case dict():
             return math.prod(map(size, node.values()))
@@ -94,7 +114,7 @@ def size(node: Any) -> float:
 
 
 def nth(node: Any, index: int) -> Any:
-    """A point of a finite space."""
+    """Return the point with this index in a finite space."""
     match node:
         case dict():
             point = {}
@@ -113,7 +133,10 @@ def nth(node: Any, index: int) -> Any:
 
 
 def draw(node: Any, choose: Callable[[str, Choice | Range], float], name: str = "") -> Any:
-    """A point. `choose` gives an index for a choice and a value for a range, under a name unique to its branch."""
+    """Sample a point.
+
+    `choose` gives an index for a choice and a value for a range. It gets each axis under a name unique to its branch.
+    """
     match node:
         case dict():
             return {key: draw(node[key], choose, join(name, key)) for key in sorted(node)}
@@ -126,14 +149,16 @@ def draw(node: Any, choose: Callable[[str, Choice | Range], float], name: str = 
 
 
 def corners(node: Any) -> Any:
-    """The finite space of every option and both ends of every range."""
+    """Return the finite space of every option and both ends of every range."""
     match node:
         case dict():
             return {key: corners(value) for key, value in node.items()}
         case Choice(ordered=False):
             return Choice(tuple(map(corners, node.options)))
+        case Range(kind="int"):
+            return Choice((node.low, node.high))
         case Range():
-            return Choice((node.low, node.high) if node.kind == "int" else _ends_and_middle(node))
+            return Choice(_ends_and_middle(node))
     return node
 
 
@@ -143,11 +168,16 @@ def _ends_and_middle(axis: Range) -> tuple[float, ...]:
 
 
 def split(node: Any, keys: list[str]) -> dict[Any, Any]:
-    """The subspace for each value of one key. Empty unless every point has the key, with finitely many values."""
+    """Return the subspace for each value of the key whose path is `keys`.
+
+    The result is empty unless every point has the key, with finitely many values.
+    """
     match node:
         case Choice():
             parts = [split(option, keys) for option in node.options]
-            values = dict.fromkeys(value for part in parts for value in part) if all(parts) else {}
+            if not all(parts):
+                return {}
+            values = dict.fromkeys(chain.from_iterable(parts))
             return {value: Choice(tuple(part[value] for part in parts if value in part)) for value in values}
         case dict() if keys and keys[0] in node:
             return {value: {**node, keys[0]: part} for value, part in split(node[keys[0]], keys[1:]).items()}
@@ -157,11 +187,15 @@ def split(node: Any, keys: list[str]) -> dict[Any, Any]:
 
 
 def flatten(tree: Any, path: str = "") -> dict[str, Any]:
-    """Dotted keys to the values that are not dicts."""
+    """Return the leaves of a tree of dicts, by their dotted keys."""
     if not isinstance(tree, dict):
         return {path: tree}
-    return {name: leaf for key, value in tree.items() for name, leaf in flatten(value, join(path, key)).items()}
+    leaves: dict[str, Any] = {}
+    for key, value in tree.items():
+        leaves |= flatten(value, join(path, key))
+    return leaves
 
 
 def is_under(key: str, *parents: str) -> bool:
+    """Return whether a dotted key is one of the parents, or lies inside one."""
     return any(key == parent or key.startswith(f"{parent}.") for parent in parents)

@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, zip_longest
 from typing import Any
 
 from pydantic import ValidationError
@@ -14,10 +15,22 @@ from spotsweep.hashing import stable_seed
 from spotsweep.spec import space
 from spotsweep.spec.config import MAX_TRIALS, SWEEPABLE, Config
 
-# The data is compared by its contents instead of its address.
+# These settings may change between the runs of one sweep.
 CHANGEABLE = (
-    *("name", "cloud", "evaluate", "mlflow", "schedule", "notify", "data.source", "train.device", "train.cuda_graph"),
-    *("search.trials", "search.workers", "search.threads", "search.max_minutes", "search.stall_minutes"),
+    "name",
+    "cloud",
+    "evaluate",
+    "mlflow",
+    "schedule",
+    "notify",
+    "data.source",  # The data is compared by its contents instead of its address.
+    "train.device",
+    "train.cuda_graph",
+    "search.trials",
+    "search.workers",
+    "search.threads",
+    "search.max_minutes",
+    "search.stall_minutes",
 )
 DEFAULT_TRIALS = 20
 MAX_GRID = 100_000
@@ -28,13 +41,15 @@ Tree = dict[str, Any]
 
 @dataclass(frozen=True)
 class PlannedTrial:
-    """A trial that the sweep asks for."""
+    """The sweep's plan has one of these for each trial that it asks for."""
 
     group: int  # Indexes Spec.groups.
     grid_index: int | None  # None when a sampler chooses the point.
 
 
 class Spec:
+    """A spec validates a sweep file, and holds its fixed settings, its search space and its plan of trials."""
+
     def __init__(self, tree: Tree) -> None:
         self._written: Tree = {key: {} if value is None else value for key, value in tree.items()}
         self.space: Tree = space.parse(self._written)
@@ -50,7 +65,7 @@ class Spec:
 
     @cached_property
     def tree(self) -> Tree:
-        """The file with its defaults filled in, so that a stored sweep outlives a change of defaults."""
+        """This is the sweep file with its defaults filled in, so that a stored sweep outlives a change of defaults."""
         resolved = self.config.model_dump(mode="json")
         for key in self.swept:
             section, *rest = key.split(".")
@@ -62,34 +77,38 @@ class Spec:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """The settings, by dotted key, that make a sweep another sweep when they change."""
+        """A change to any of these settings, which are given by dotted key, makes a sweep another sweep."""
         flat = space.flatten(self.tree)
         changeable = [key for key in CHANGEABLE if key not in self.swept]
         return {key: flat[key] for key in flat if not space.is_under(key, *changeable)}
 
     @property
     def allows_graphs(self) -> bool:
-        """False once `train.cuda_graph` is off. That holds for trials that began with it on, too."""
+        """CUDA graphs are allowed until `train.cuda_graph` is turned off, even for trials that began with it on."""
         return any(recipe.train.cuda_graph for recipe in self.corners)
 
     def params(self, point: Tree) -> dict[str, Any]:
-        """The values that a point gives to the swept keys."""
+        """Return the values that a point gives to the swept keys."""
         flat = space.flatten(point)
-        return {key: flat[key] for parent in self.swept for key in flat if space.is_under(key, parent)}
+        params: dict[str, Any] = {}
+        for parent in self.swept:
+            params |= {key: value for key, value in flat.items() if space.is_under(key, parent)}
+        return params
 
     def _corners(self) -> Iterator[Tree]:
-        """Points that between them have each section at its extremes. Sections are validated independently."""
+        """Yield points that between them have each section at its extremes. Sections are validated independently."""
         sections = space.corners(self.space)
         sizes = {key: int(space.size(section)) for key, section in sections.items()}
         pick = random.Random(0).randrange
         for index in range(min(max(sizes.values(), default=1), CORNERS_CHECKED)):
-            yield {
-                key: space.nth(section, index % sizes[key] if sizes[key] <= CORNERS_CHECKED else pick(sizes[key]))
-                for key, section in sections.items()
-            }
+            point = {}
+            for key, size in sizes.items():
+                corner = index % size if size <= CORNERS_CHECKED else pick(size)
+                point[key] = space.nth(sections[key], corner)
+            yield point
 
     def _groups(self) -> list[tuple[Any, Tree]]:
-        """Each value of `search.compare` with its subspace; without it, the whole space."""
+        """Return each value of `search.compare` with its subspace. Without it, the whole space is one group."""
         if (key := self.config.search.compare) is None:
             return [(None, self.space)]
         groups = space.split(self.space, key.split("."))
@@ -98,20 +117,23 @@ class Spec:
         return list(groups.items())
 
     def _plan(self) -> list[PlannedTrial]:
-        """The trials in order. Raising `search.trials` only adds to the end."""
-        search, count = self.config.search, len(self.groups)
+        """Return the trials in order, with the groups taking turns. Raising `search.trials` only adds to the end."""
+        search = self.config.search
+        count = len(self.groups)
         if search.trials and search.trials % count:
             more = math.ceil(search.trials / count) * count
             raise BadInput(f"search.trials: {count} values are compared, and each needs an equal share. Use {more}.")
         whole_grid = search.strategy == "grid" and not search.trials
         share = math.inf if whole_grid else math.ceil((search.trials or DEFAULT_TRIALS) / count)
-        columns = [self._column(group, share) for group in range(count)]
-        if (total := sum(map(len, columns))) > MAX_TRIALS:
+        group_plans = [self._plan_group(group, share) for group in range(count)]
+        if (total := sum(map(len, group_plans))) > MAX_TRIALS:
             raise BadInput(f"search.trials: the grid has {total:,} points, over {MAX_TRIALS:,}. Set search.trials.")
-        return [column[row] for row in range(max(map(len, columns))) for column in columns if row < len(column)]
+        interleaved = chain.from_iterable(zip_longest(*group_plans))
+        return [trial for trial in interleaved if trial is not None]
 
-    def _column(self, group: int, share: float) -> list[PlannedTrial]:
-        subspace = self.groups[group][1]
+    def _plan_group(self, group: int, share: float) -> list[PlannedTrial]:
+        """Plan at most `share` trials for one group."""
+        _, subspace = self.groups[group]
         points = space.size(subspace)
         # Trials share their seeds, so training a point twice would give the same network twice.
         if self.config.search.strategy != "grid" and points > share:
@@ -131,6 +153,7 @@ def _is_continuous(axis: space.Choice | space.Range) -> bool:
 
 
 def validate(point: dict[str, Any]) -> Config:
+    """Validate one point of the search space. The first problem is raised as a BadInput that names its key."""
     try:
         return Config.model_validate({"data": {}, **point})
     except ValidationError as invalid:
@@ -139,8 +162,10 @@ def validate(point: dict[str, Any]) -> Config:
 
 def _explain(error: Any) -> str:
     if error["type"] == "refused":
-        return f"{'.'.join([*error['loc'], error['ctx']['key']])}: {error['msg']}"
-    key, given = ".".join(map(str, error["loc"][:2])), error["input"]
+        key = ".".join([*error["loc"], error["ctx"]["key"]])
+        return f"{key}: {error['msg']}"
+    key = ".".join(map(str, error["loc"][:2]))
+    given = error["input"]
     if error["type"] == "missing":
         return f"{key}: is required. Name a folder of images, or digits."
     if error["type"] == "model_type":
@@ -149,7 +174,8 @@ def _explain(error: Any) -> str:
     if error["type"] == "int_from_float":
         return f"{key}: should be a whole number. Sweep it with choice or int."
     if isinstance(given, dict) and given:
-        return f"{key}: {next(iter(given))} is no way to sweep. {suggest(next(iter(given)), space.KINDS)}"
+        kind = next(iter(given))
+        return f"{key}: {kind} is no way to sweep. {suggest(kind, space.KINDS)}"
     if isinstance(given, list) and space.is_under(key, *SWEEPABLE):
         return f"{key}: is a list. To sweep it, write {{choice: {given}}}."
     if isinstance(given, str) and error["type"].endswith("_parsing") and any(map(str.isdigit, given)):

@@ -18,7 +18,10 @@ def is_cancelled(store: Store) -> bool:
 
 
 class CancelWatch:
-    """Watches the sweep folder, and the local folder that may take a request before the sweep has an address."""
+    """A watch notices the cancel requests that are meant for the current run.
+
+    It reads the sweep folder, and also the local folder, which may take a request before the sweep has an address.
+    """
 
     def __init__(self, store: Store, local: Store, started: float) -> None:
         self._store = store
@@ -29,12 +32,10 @@ class CancelWatch:
         recent = {record for record in records if started <= json.loads(record)["at"] <= time.time()}
         self._earlier = (markers | records) - recent
 
-    def _read(self, key: str) -> set[bytes]:
-        return {data for store in self._stores if (data := store.get(key)) is not None}
-
     def is_cancelled(self) -> bool:
-        """Whether a request has come since the run started."""
-        return bool((self._read(keys.CANCEL) | self._read(keys.LAST_CANCEL)) - self._earlier)
+        """Return whether a request has come since the run started."""
+        requests = self._read(keys.CANCEL) | self._read(keys.LAST_CANCEL)
+        return bool(requests - self._earlier)
 
     def settle(self) -> None:
         """Leave the marker in the sweep folder if this run is cancelled, and only then."""
@@ -43,3 +44,6 @@ class CancelWatch:
                 store.delete(keys.CANCEL)
         if self.is_cancelled():
             request_cancel(self._store)
+
+    def _read(self, key: str) -> set[bytes]:
+        return {data for store in self._stores if (data := store.get(key)) is not None}

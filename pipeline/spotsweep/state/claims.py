@@ -6,6 +6,7 @@ An owner is called `<machine>.<process>`. Whoever sees a process crash or a mach
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import PurePosixPath
 
 from spotsweep.state import keys
@@ -16,6 +17,8 @@ MAX_CRASHES = 3
 
 @dataclass(frozen=True)
 class ClaimStatus:
+    """A task's claims tell who holds it now, how often it has been attempted, and who crashed on it."""
+
     holder: str | None  # None when the task is free.
     attempts: int
     crashed: list[str]  # The owners that crashed on it. Reclaims and stops are not the task's fault.
@@ -26,44 +29,46 @@ def machine_of(owner: str) -> str:
 
 
 class Claims:
+    """Workers claim tasks through this class, so that each task has at most one owner at a time."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._owners: dict[str, str] = {}
+        self._owners: dict[str, str] = {}  # A cache of the claims that have been read, by their keys.
 
     def survey(self, tasks: Iterable[str] | None = None) -> dict[str, ClaimStatus]:
-        """Of these tasks, or of all that have ever been claimed."""
+        """Return the status of these tasks, or of all that have ever been claimed."""
         claims: dict[str, list[str]] = defaultdict(list)
         for key in self._store.list(keys.CLAIMS):
             claims[keys.claimed_task(key)].append(key)
         wanted = {task: claims[task] for task in (claims if tasks is None else tasks)}
-        unread = [key for attempts in wanted.values() for key in attempts if key not in self._owners]
-        self._owners |= zip(unread, map(bytes.decode, read_many(self._store, unread)), strict=True)
+        unread = [key for key in chain.from_iterable(wanted.values()) if key not in self._owners]
+        for key, owner in zip(unread, read_many(self._store, unread), strict=True):
+            self._owners[key] = owner.decode()
         ended = {PurePosixPath(key).name for key in self._store.list(keys.ENDED)}
-
-        def status(owners: list[str]) -> ClaimStatus:
-            is_held = owners and ended.isdisjoint((owners[-1], f"{owners[-1]}.stopped", machine_of(owners[-1])))
-            return ClaimStatus(owners[-1] if is_held else None, len(owners), [o for o in owners if o in ended])
-
-        return {task: status([self._owners[key] for key in attempts]) for task, attempts in wanted.items()}
+        return {task: _status([self._owners[key] for key in attempts], ended) for task, attempts in wanted.items()}
 
     def free(self, tasks: Iterable[str]) -> list[str]:
+        """Return those of the tasks that nobody holds."""
         return [task for task, status in self.survey(tasks).items() if not status.holder]
 
     def end_all_holders(self) -> None:
-        """For whoever has the folder's lock, and so knows that no earlier machine is left."""
-        for machine in {machine_of(status.holder) for status in self.survey().values() if status.holder}:
+        """Declare that every machine with a claim has ended. Only the holder of the folder's lock can know that."""
+        machines = {machine_of(status.holder) for status in self.survey().values() if status.holder}
+        for machine in machines:
             self.declare_ended(machine, "ended")
 
     def take(self, task: str, status: ClaimStatus, owner: str) -> bool:
+        """Claim a free task's next attempt. It returns False if another owner got there first."""
         return self._store.create(keys.claim(task, status.attempts), owner.encode())
 
     def forget(self, task: str) -> None:
-        """Start a task's count of crashes afresh. Only while no worker runs."""
+        """Start a task's count of crashes afresh. Call it only while no worker runs."""
         for key in self._store.list(keys.CLAIMS):
             if keys.claimed_task(key) == task:
                 self._store.delete(key)
 
     def declare_ended(self, machine_or_owner: str, how: str) -> None:
+        """Free the claims of a machine or a process. For a process, that counts as a crash on each of its tasks."""
         self._store.create(keys.ended(machine_or_owner), how.encode())
 
     def declare_stopped(self, owner: str) -> None:
@@ -72,3 +77,14 @@ class Claims:
 
     def how_ended(self, owner: str) -> str:
         return read(self._store, keys.ended(owner)).decode()
+
+
+def _status(owners: list[str], ended: set[str]) -> ClaimStatus:
+    """Work out a task's status from the owners of its attempts, in order."""
+    holder = None
+    if owners:
+        latest = owners[-1]
+        if ended.isdisjoint((latest, f"{latest}.stopped", machine_of(latest))):
+            holder = latest
+    crashed = [owner for owner in owners if owner in ended]
+    return ClaimStatus(holder, len(owners), crashed)

@@ -28,11 +28,12 @@ def read_result(store: Store) -> SweepResult | None:
 
 
 def stored_files(store: Store) -> Files:
-    """The outputs that a folder has now, other than result.json."""
+    """Return the outputs that a folder has now, other than result.json."""
     return {key: data for key in (*DOCUMENTS, *_model_keys(store)) if (data := store.get(key))}
 
 
 def holds_same_model(store: Store, result: SweepResult, files: Files) -> bool:
+    """Return whether the folder's outputs have the same best trial and the same model.json as these."""
     same_trial = _best_number(read_result(store)) == _best_number(result)
     return same_trial and store.get(keys.MODEL_SETTINGS) == files.get(keys.MODEL_SETTINGS)
 
@@ -42,10 +43,10 @@ def _best_number(result: SweepResult | None) -> int | None:
 
 
 def replace_outputs(store: Store, result: SweepResult, files: Files) -> None:
-    """model.json is removed first and written last, so the networks are there whenever it is."""
+    """Publish a result and its files. model.json is removed first and written last, so it never lacks its networks."""
     settings_last = sorted(files, key=lambda key: key == keys.MODEL_SETTINGS)
     ordered = {keys.RESULT: result.as_bytes()} | {key: files[key] for key in settings_last}
-    outdated = [*_model_keys(store), *(key for key in DOCUMENTS if key in files)]
+    outdated = _model_keys(store) + [key for key in DOCUMENTS if key in files]
     if holds_same_model(store, result, files):
         outdated = [key for key in outdated if key not in files]
     with _staged(store, ordered) as put:
@@ -56,29 +57,32 @@ def replace_outputs(store: Store, result: SweepResult, files: Files) -> None:
 
 
 def _model_keys(store: Store) -> list[str]:
-    """Those that spotsweep writes. A user's own files in `model/` are left alone."""
+    """Return the keys in `model/` that spotsweep writes. A user's own files there are left alone."""
     return [keys.MODEL_SETTINGS, *filter(NETWORK.fullmatch, store.list(keys.MODEL))]
 
 
 @contextmanager
 def _staged(store: Store, files: Files) -> Iterator[Callable[[str], None]]:
-    """Gives a function that puts one file. On a disk all are written beforehand, so a full disk changes nothing."""
+    """Yield a function that puts one file. On a disk all are written beforehand, so a full disk changes nothing."""
     if not isinstance(store, FolderStore):
         yield lambda key: store.put(key, files[key])
         return
 
     def move(key: str) -> None:
-        (store.root / key).parent.mkdir(parents=True, exist_ok=True)
-        (staging.root / key).replace(store.root / key)
+        target = store.root / key
+        target.parent.mkdir(parents=True, exist_ok=True)
+        (staging.root / key).replace(target)
 
-    (store.root / store.STAGING).mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=store.root / store.STAGING) as folder:
-        put_many(staging := FolderStore(folder), files)
+    staging_parent = store.root / store.STAGING
+    staging_parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=staging_parent) as folder:
+        staging = FolderStore(folder)
+        put_many(staging, files)
         yield move
 
 
 def assemble_model(store: Store, model: ServedModel) -> Files:
-    """The files under `model/`, copied from the finals."""
+    """Return the files that belong under `model/`, copied from the finals."""
     files = {keys.MODEL_SETTINGS: json.dumps(model.settings, indent=1).encode()}
     for index, name in enumerate(model.finals):
         files[keys.model_file(f"{index}.onnx")] = read(store, keys.final_onnx(name))
@@ -87,12 +91,13 @@ def assemble_model(store: Store, model: ServedModel) -> Files:
 
 
 def read_model(store: Store, result: SweepResult) -> Files:
-    """The files of this result's model, even if another is being published, or has been since."""
+    """Return the files of this result's model, even if another is being published, or has been since."""
     with suppress(FileNotFoundError):
         files = {keys.MODEL_SETTINGS: read(store, keys.MODEL_SETTINGS)}
         for name in json.loads(files[keys.MODEL_SETTINGS]).get("members", []):
             files[keys.model_file(name)] = read(store, keys.model_file(name))
-        if (latest := read_result(store)) and latest.model == result.model:
+        latest = read_result(store)
+        if latest and latest.model == result.model:
             return files
     with suppress(FileNotFoundError):
         if result.model:

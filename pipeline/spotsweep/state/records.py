@@ -1,6 +1,7 @@
 """The records that a sweep folder stores. `SweepMetadata.format` is the version of them all."""
 
 from enum import StrEnum
+from itertools import chain
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -13,7 +14,7 @@ TrialState = Literal["running", "complete", "pruned", "diverged", "failed"]
 
 
 class SweepMetadata(BaseModel):
-    """The contents of sweep.json: all that was settled when the sweep began."""
+    """This record is sweep.json. It holds all that was settled when the sweep began."""
 
     format: Literal[1] = 1
     id: str
@@ -26,6 +27,8 @@ class SweepMetadata(BaseModel):
 
 
 class Epoch(BaseModel):
+    """This record holds what was measured in one epoch of training."""
+
     train_loss: float
     val_loss: float
     val_score: float
@@ -35,7 +38,7 @@ class Epoch(BaseModel):
 
 
 class Trial(BaseModel):
-    """One point of the search space, and how far its training has got."""
+    """A trial is one point of the search space, with how far its training has got."""
 
     model_config = ConfigDict(serialize_by_alias=True)
 
@@ -60,17 +63,19 @@ class Trial(BaseModel):
 
     @property
     def seconds(self) -> float:
-        return sum(epoch.seconds for curve in self.curves for epoch in curve)
+        return sum(epoch.seconds for epoch in chain.from_iterable(self.curves))
 
 
 class FinalKind(StrEnum):
+    """The kind of a final says why its network is scored on the test split."""
+
     WINNER = "winner"  # The best trial's own weights.
     ENSEMBLE_MEMBER = "member"  # Its recipe on a bootstrap resample, for `evaluate.bagging`.
     RETRAIN = "rival"  # A group's best recipe on a fresh seed, for `search.compare`.
 
 
 class Final(BaseModel):
-    """A network that is scored on the test split once the search is over."""
+    """A final is a network that is scored on the test split once the search is over."""
 
     kind: FinalKind
     index: int
@@ -78,10 +83,13 @@ class Final(BaseModel):
 
     @property
     def name(self) -> str:
-        return f"{self.kind}-{self.index}-{self.trial.number}-{str(self.trial.weights_sha256)[:12]}"
+        checksum = str(self.trial.weights_sha256)[:12]
+        return f"{self.kind}-{self.index}-{self.trial.number}-{checksum}"
 
 
 class FinalOutcome(BaseModel):
+    """This record says how a final's training and export ended."""
+
     state: TrialState
     error: str | None = None
     export_error: str | None = None

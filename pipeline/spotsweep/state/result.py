@@ -12,6 +12,8 @@ Scores = dict[str, float | None]  # A score that is undefined is None.
 
 
 class TrialSummary(BaseModel):
+    """The result lists each trial in this short form."""
+
     number: int
     state: TrialState
     params: dict[str, Any]
@@ -26,7 +28,7 @@ class TrialSummary(BaseModel):
 
 
 class BestTrial(BaseModel):
-    """The trial with the best validation score."""
+    """This is the trial with the best validation score."""
 
     number: int
     params: dict[str, Any]
@@ -34,7 +36,7 @@ class BestTrial(BaseModel):
 
 
 class Winner(BestTrial):
-    """The best trial that has been scored on the test split."""
+    """The winner is the best of the trials that have been scored on the test split."""
 
     test: Scores
     intervals: dict[str, list[float | None]]
@@ -48,13 +50,15 @@ class Winner(BestTrial):
 
 
 class ServedModel(BaseModel):
-    """What `model/` is assembled from."""
+    """The folder `model/` is assembled from this record."""
 
     finals: list[str]  # The names of the finals whose networks are served.
     settings: dict[str, Any]  # The contents of model.json.
 
 
 class MlflowLinks(BaseModel):
+    """These links locate the sweep's run and its model in MLflow."""
+
     tracking_uri: str
     run_id: str
     model_uri: str | None
@@ -62,7 +66,7 @@ class MlflowLinks(BaseModel):
 
 
 class Spending(BaseModel):
-    """What a sweep's instances have done and cost so far."""
+    """This record says what a sweep's instances have done and cost so far."""
 
     on: str
     launches: int
@@ -74,7 +78,7 @@ class Spending(BaseModel):
 
 
 class SweepResult(BaseModel):
-    """How a sweep stands after its latest run. Fields that earlier versions did not write have defaults."""
+    """This is a sweep's result after its latest run. Fields that earlier versions did not write have defaults."""
 
     format: Literal[1] = 1
     status: Status
@@ -90,7 +94,7 @@ class SweepResult(BaseModel):
 
     @property
     def winner(self) -> Winner | None:
-        """The best trial, if it has been tested."""
+        """The winner is the best trial once it has been tested, and None until then."""
         return self.best if isinstance(self.best, Winner) else None
 
     def as_dict(self) -> dict[str, Any]:

@@ -30,11 +30,11 @@ if TYPE_CHECKING:
     from spotsweep.data.prepare import PreparedData
 
 RETRAIN_SEEDS = 3
-RUNNERS_UP = 5  # The trials that the report compares with the winner.
+RUNNERS_UP = 5  # The report compares so many trials with the winner.
 
 
 def holds_sweep(store: Store) -> bool:
-    """Whether a sweep has begun in this folder."""
+    """Return whether a sweep has begun in this folder."""
     return store.get(keys.METADATA) is not None
 
 
@@ -56,7 +56,7 @@ def _read_metadata(store: Store) -> SweepMetadata:
 
 
 class Sweep:
-    """A sweep that has begun. Any number of processes can have the same one open."""
+    """This class reads and writes a sweep that has begun. Any number of processes can have the same one open."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -64,7 +64,7 @@ class Sweep:
         self.spec = Spec(self.metadata.spec)
         self._lock = threading.Lock()
         summary = json.loads(store.get(keys.TRIALS_SUMMARY) or "{}")
-        self._known = {key: (version, self._parse_trial(record)) for key, (version, record) in summary.items()}
+        self._cached_trials = {key: (version, self._parse_trial(record)) for key, (version, record) in summary.items()}
 
     @classmethod
     def begin(cls, store: Store, spec: Spec, data: "PreparedData", code: dict[str, bytes]) -> Self:
@@ -89,6 +89,7 @@ class Sweep:
         return cls(store)
 
     def _differences(self, spec: Spec, metadata: SweepMetadata, manifest: Manifest) -> list[str]:
+        """Return a line for each way in which the settings, the code or the data differ from this sweep's."""
         was = self.spec.identity
         now = spec.identity
         lines = [f"{key}: was {was.get(key)}, now {now.get(key)}" for key in was | now if was.get(key) != now.get(key)]
@@ -111,26 +112,27 @@ class Sweep:
         return Manifest.model_validate_json(read(self.store, keys.MANIFEST))
 
     def user_code(self) -> dict[str, bytes]:
-        """The user's files, by their keys."""
+        """Return the user's files, by their keys."""
         return {keys.file(name): read(self.store, keys.file(name)) for name in self.metadata.files}
 
     def resolve(self, recipe: Recipe) -> ResolvedRecipe:
-        """The recipe with the defaults that it gets on this sweep's data."""
+        """Return the recipe with the defaults that it gets on this sweep's data."""
         return resolve(recipe, train_images=sum(self.metadata.data.counts["train"]))
 
     def _parse_trial(self, record: dict[str, Any]) -> Trial:
-        """Version 0.2 stored a recipe with its defaults left open."""
+        """Parse a trial's record and resolve its recipe, which version 0.2 stored with its defaults left open."""
         recipe = self.resolve(Recipe.model_validate(record["recipe"]))
         return Trial.model_validate(record | {"recipe": recipe})
 
     def trials(self) -> dict[int, Trial]:
-        """The trials that have begun, by number. Only the records that have changed are read again."""
+        """Return the trials that have begun, by number. Only the records that have changed are read again."""
         with self._lock:
             versions = self.store.list(keys.TRIALS)
-            stale = [key for key, version in versions.items() if self._known.get(key, ("",))[0] != version]
+            cached_versions = {key: version for key, (version, _) in self._cached_trials.items()}
+            stale = [key for key, version in versions.items() if cached_versions.get(key) != version]
             for key, data in zip(stale, read_many(self.store, stale), strict=True):
-                self._known[key] = versions[key], self._parse_trial(json.loads(data))
-            trials = [self._known[key][1] for key in versions]
+                self._cached_trials[key] = versions[key], self._parse_trial(json.loads(data))
+            trials = [self._cached_trials[key][1] for key in versions]
         return {trial.number: trial for trial in trials}
 
     def save(self, trial: Trial) -> None:
@@ -139,11 +141,13 @@ class Sweep:
     def save_summary(self) -> None:
         """Store all the trials under one key, so that the next reader need not ask for each."""
         with self._lock:
-            summary = {key: (version, trial.model_dump(mode="json")) for key, (version, trial) in self._known.items()}
+            summary = {
+                key: (version, trial.model_dump(mode="json")) for key, (version, trial) in self._cached_trials.items()
+            }
         self.store.put(keys.TRIALS_SUMMARY, json.dumps(summary).encode())
 
     def ranked(self, trials: dict[int, Trial], *states: str) -> list[Trial]:
-        """The scored trials in these states, best first."""
+        """Return the scored trials that are in these states, best first."""
         sign = self.metadata.objective.sign
         scored = [trial for trial in trials.values() if trial.state in states and trial.score is not None]
         return sorted(scored, key=lambda trial: (-sign * (trial.score or 0), trial.val_loss, trial.number))
@@ -157,16 +161,19 @@ class Sweep:
                 self.store.delete(key)
 
     def unfinished(self, trials: dict[int, Trial]) -> list[int]:
-        """The numbers of the planned trials that have not ended."""
-        return [n for n in range(len(self.spec.plan)) if n not in trials or trials[n].state == "running"]
+        """Return the numbers of the planned trials that have not ended."""
+        planned = range(len(self.spec.plan))
+        return [number for number in planned if number not in trials or trials[number].state == "running"]
 
     def progress(self, trials: dict[int, Trial]) -> str:
         total = len(self.spec.plan)
-        return f"{total - len(self.unfinished(trials))} of {counted(total, 'trial')} done"
+        done = total - len(self.unfinished(trials))
+        return f"{done} of {counted(total, 'trial')} done"
 
     def finals(self, trials: dict[int, Trial]) -> list[Final]:
-        """The networks to score on the test split, if the search ended now."""
-        if not (ranked := self.ranked(trials, "complete")):
+        """Return the networks that would be scored on the test split if the search ended now."""
+        ranked = self.ranked(trials, "complete")
+        if not ranked:
             return []
         config = self.spec.config
         finals = [Final(kind=FinalKind.WINNER, index=0, trial=ranked[0])]
@@ -184,7 +191,10 @@ class Sweep:
         return FinalOutcome.model_validate_json(data) if data else None
 
     def pending(self, *, wrapping_up: bool = False) -> dict[str, int | Final]:
-        """The tasks that are left, by name: the trials' numbers, and once those are over, the finals."""
+        """Return the tasks that are left, by name.
+
+        They are the numbers of the unfinished trials. Once there are none, or when `wrapping_up`, they are the finals.
+        """
         trials = self.trials()
         if not wrapping_up and (numbers := self.unfinished(trials)):
             return {f"trial-{number}": number for number in numbers}

@@ -6,6 +6,6 @@ from typing import Any
 def __getattr__(name: str) -> Any:
     if name not in ("run", "load", "Result"):
         raise AttributeError(name)
-    from spotsweep_flows import api  # Not before it is wanted, so that the command starts quickly.
+    from spotsweep_flows import api  # Imported on first use, so that the command starts quickly.
 
     return getattr(api, name)

@@ -20,7 +20,7 @@ from spotsweep_flows.backends.registry import BackendName, get_backend, open_swe
 
 @dataclass(frozen=True)
 class Result:
-    """A sweep that has run: its scores, and its model."""
+    """Gives the scores and the model of a sweep that has run."""
 
     _result: SweepResult
     _store: Store
@@ -32,6 +32,7 @@ class Result:
 
     @cached_property
     def classifier(self) -> Classifier:
+        """The winner's model, loaded from its ONNX export."""
         if (winner := self._result.winner) is None:
             raise BadInput(f"{self._store.url} has no model yet. Run the sweep to its end.")
         if cause := winner.export_error:
@@ -40,13 +41,13 @@ class Result:
             return load_classifier(folder / keys.MODEL)
 
     def predict(self, files: Sequence[str | PathLike[str]]) -> list[dict[str, Any]]:
-        """For each image file: `label`, `confidence`, and `p_<class>` for each class."""
+        """Return a row for each image file, with its `label`, its `confidence` and a `p_<class>` for each class."""
         rows = self.classifier.predict([Path(file).read_bytes() for file in files])
         return [dict(zip(self.classifier.columns, row, strict=True)) for row in rows]
 
 
 def load(folder: str | PathLike[str], on: BackendName = "aws") -> Result:
-    """The result of a sweep that has run. `on` says where an s3:// address lies."""
+    """Read the result of a sweep that has run. `on` says which account an s3:// address belongs to."""
     with open_sweep(fspath(folder), on) as location:
         if (result := read_result(location.store)) is None:
             raise BadInput(f"{fspath(folder)} has no result yet. Run the sweep to its end.")
@@ -59,14 +60,16 @@ def run(
     out: str | PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Result:
-    """As `spotsweep run`. A budget stop is a result whose `status` is `budget`; failures raise."""
+    """Run or resume a sweep, as `spotsweep run` does.
+
+    A sweep that its budget stops returns a result whose `status` is `budget`. A sweep that fails raises an error.
+    """
     from spotsweep_flows.controller.request import RunRequest
     from spotsweep_flows.controller.run import run_sweep
     from spotsweep_flows.inputs import Inputs
 
     backend = get_backend(on)
-    inputs = Inputs(
-        Path(spec), [f"{key}={json.dumps(value)}" for key, value in (overrides or {}).items()], backend.account
-    )
+    assignments = [f"{key}={json.dumps(value)}" for key, value in (overrides or {}).items()]
+    inputs = Inputs(Path(spec), assignments, backend.account)
     request = RunRequest.of(inputs, backend, fspath(out) if out else None)
     return Result(run_sweep(request), FolderStore(request.folder))

@@ -19,32 +19,34 @@ app = App(
     result_action="return_value",
 )
 
-# By the function's place under `commands`. Each is imported when it is called, so that `--help` comes back at once.
+# Each command's function, as module:name under `commands`, and its help text.
+# A module is imported only when its command is called, so that `--help` comes back at once.
 COMMANDS = {
-    "init": ("init:init", "Look at the data, and write a sweep file that suits it."),
+    "init": ("init:init", "Inspect the data, and write a sweep file that suits it."),
     "check": ("check:check", "Check the sweep file and its data; for AWS also the login, stack, quota and cost."),
     "run": ("run:run", "Run a sweep, or resume it."),
     "status": ("watching:status", "Show a sweep's leaderboard and spend."),
-    "predict": ("predict:predict", "Label image files, or folders of them, as CSV."),
-    "ui": ("ui:ui", "Open the MLflow UI on loopback."),
+    "predict": ("predict:predict", "Classify image files, or folders of them, and write the labels as CSV."),
+    "ui": ("ui:ui", "Serve the MLflow UI, to this computer only."),
     "report": ("report:report", "Build a sweep's report again."),
-    "logs": ("watching:logs", "Print the logs of a sweep's machines."),
+    "logs": ("watching:logs", "Print the logs of a sweep's workers."),
     "list": ("watching:list_sweeps", "List the sweeps under runs/, or with --on aws those of a stack."),
-    "cancel": ("cancel:cancel", "Stop a sweep, whoever started it, and release its machines."),
+    "cancel": ("cancel:cancel", "Stop a sweep, whoever started it, and terminate its instances."),
     "schedule": ("schedule:schedule", "Run a sweep at the times in its `schedule:`."),
     "deploy": ("stacks:deploy", "Create or update the AWS stack. What you leave out stays as it is."),
     "push": ("stacks:push", "Build and push the worker's image now, rather than at the first run."),
     "reap": ("stacks:reap", "Remove the instances, volumes and schedules that are past their deadlines."),
     "destroy": ("stacks:destroy", "Remove the AWS stack. Its bucket and key are kept."),
 }
-for order, (name, (function, purpose)) in enumerate(COMMANDS.items()):
-    app.command(f"spotsweep_flows.commands.{function}", name=name, help=purpose, sort_key=order)
+for position, (name, (function, help_text)) in enumerate(COMMANDS.items()):
+    app.command(f"spotsweep_flows.commands.{function}", name=name, help=help_text, sort_key=position)
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # Otherwise a quarter of the imports' time goes to looking for garbage.
+    gc.set_threshold(100_000)  # Otherwise a quarter of the imports' time goes to garbage collection.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # For a locale that lacks a letter.
+    # The locale's encoding may lack a character that is printed.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         code = app(exit_on_error=False) or 0
         sys.stdout.flush()
@@ -59,13 +61,15 @@ def main() -> None:
 
 
 def _report(error: Exception) -> int:
+    """Print the error, with a traceback only if it is unexpected, and return the exit code."""
     is_from_aws = type(error).__module__.startswith("boto")
     if is_from_aws or isinstance(error, RuntimeError):
         from spotsweep_aws.errors import is_logged_out
 
         if is_logged_out(error):
             error = SweepError(f"{error}\nLog in to AWS (`aws sso login`, say) and run the same command again.")
-    if not (hasattr(error, "exit_code") or isinstance(error, OSError) or is_from_aws):
+    is_expected = hasattr(error, "exit_code") or isinstance(error, OSError) or is_from_aws
+    if not is_expected:
         traceback.print_exception(error)
     print(explain(error), file=sys.stderr)
     return getattr(error, "exit_code", 1)

@@ -1,4 +1,4 @@
-"""A sweep file and all that it refers to, checked. Each part is made when it is first needed."""
+"""Loading and checking a sweep file, and the data, code and environment variables that it refers to."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from spotsweep.state import keys
 from spotsweep.state.sweep import Sweep, holds_sweep
 from spotsweep.store import FolderStore
 from spotsweep_flows.access.accounts import Account
-from spotsweep_flows.ui.console import counting
+from spotsweep_flows.ui.console import progress_bar
 
 if TYPE_CHECKING:
     from spotsweep.data.listing import Listing
@@ -29,34 +29,40 @@ SPLIT_SETTINGS = {"val_fraction", "test_fraction", "split_seed", "group_by"}
 
 
 class Inputs:
+    """Holds a checked sweep file. Its data is listed and prepared only when it is first needed."""
+
     def __init__(self, path: Path, overrides: Sequence[str], account: Account) -> None:
         self.path = path
         self._account = account
-        self._placed: dict[str, str] = {}
+        self._earlier_splits: dict[str, str] = {}
         written = load(path, overrides)
         with blaming(path):
             source = locate(written.config.data.source, path.parent)
-            self.spec = Spec(written.tree | {"data": written.tree["data"] | {"source": source}})
-            self.config, self.code = self.spec.config, user_code(self.spec, path.parent)
+            data_section = written.tree["data"] | {"source": source}
+            self.spec = Spec(written.tree | {"data": data_section})
+            self.config = self.spec.config
+            self.code = user_code(self.spec, path.parent)
         self.written_storage = written.config.search.storage
-        self._stored = self._winners_manifest()
+        self._stored_manifest = self._manifest_for_best_yaml()
 
     @property
     def storage_url(self) -> str | None:
-        """With its password, which the spec no longer has."""
+        """The URL in `search.storage`, with its variables expanded and the password that the spec no longer has."""
         written = self.written_storage
-        return written and re.sub(r"\$\{(\w+)\}", lambda name: self._variable("search.storage", name[1]), written)
+        return written and re.sub(r"\$\{(\w+)\}", lambda match: self._variable("search.storage", match[1]), written)
 
     @property
     def webhook_url(self) -> str | None:
         name = self.config.notify.webhook_env
-        if (url := name and self._variable("notify.webhook_env", name)) and not url.startswith(("https://", "http://")):
+        url = name and self._variable("notify.webhook_env", name)
+        if url and not url.startswith(("https://", "http://")):
             raise BadInput(f"{self.path}: notify.webhook_env: {name} must hold an https:// URL.")
         return url
 
     def check_variables(self) -> None:
-        """Raises if one that the file names is not set."""
-        _ = self.storage_url, self.webhook_url
+        """Raise if an environment variable that the sweep file names is not set."""
+        _ = self.storage_url
+        _ = self.webhook_url
 
     def _variable(self, key: str, name: str) -> str:
         if not (value := os.environ.get(name)):
@@ -65,47 +71,53 @@ class Inputs:
 
     def keep_splits(self, manifest: Manifest) -> None:
         """Give each image the split and the row that it has in a stored sweep. Call this before using `data`."""
-        self._stored = manifest
+        self._stored_manifest = manifest
 
-    def keep_placements(self, placed: dict[str, str]) -> None:
+    def keep_placements(self, splits: dict[str, str]) -> None:
         """Give each image the split that an earlier run of a schedule gave it. Call this before using `data`."""
-        self._placed = placed
+        self._earlier_splits = splits
 
-    def _winners_manifest(self) -> Manifest | None:
-        """A best.yaml gets the rows of the sweep that it lies in, unless it now asks for other splits."""
+    def _manifest_for_best_yaml(self) -> Manifest | None:
+        """A best.yaml reuses the manifest of the sweep folder that it is in, unless it now asks for other splits."""
         store = FolderStore(self.path.parent)
         if self.path.name != keys.BEST_YAML or not (holds_sweep(store) and store.get(keys.MANIFEST)):
             return None
         sweep = Sweep(store)
-        was, now = (config.data.model_dump(include=SPLIT_SETTINGS) for config in (sweep.spec.config, self.config))
-        return sweep.manifest if was == now else None
+        stored_settings = sweep.spec.config.data.model_dump(include=SPLIT_SETTINGS)
+        wanted_settings = self.config.data.model_dump(include=SPLIT_SETTINGS)
+        return sweep.manifest if stored_settings == wanted_settings else None
 
     @cached_property
     def listing(self) -> "Listing":
         from spotsweep.data.sources.detect import read_source
 
+        fetch = partial(self._account.fetch, stack=self.config.cloud.stack)
         with blaming(self.path):
-            return read_source(self.config.data, partial(self._account.fetch, stack=self.config.cloud.stack))
+            return read_source(self.config.data, fetch)
 
     @cached_property
     def data(self) -> "PreparedData":
         from spotsweep.data.prepare import prepare
 
-        listing, pretrained = self.listing, any(recipe.model.timm_name for recipe in self.spec.corners)
-        with blaming(self.path), counting("Decoding") as progress:
+        listing = self.listing
+        pretrained = any(recipe.model.timm_name for recipe in self.spec.corners)
+        with blaming(self.path), progress_bar("Decoding") as progress:
             prepared = prepare(
                 listing,
                 self.config.data,
                 pretrained=pretrained,
                 progress=progress,
-                placed=self._placed,
-                stored=self._stored,
+                placed=self._earlier_splits,
+                stored=self._stored_manifest,
             )
-            Objective.of(self.config, prepared.summary)
+            Objective.of(self.config, prepared.summary)  # This raises if the metric does not suit the data.
         return prepared
 
     def try_models(self, *, strict: bool, launch: Launcher = in_a_new_interpreter) -> dict[str, bytes]:
-        """Returns the pretrained weights. `strict` also refuses a model that only raises."""
+        """Dry-run the sweep's models, and return their pretrained weights.
+
+        If every model merely raises an exception, the sweep is refused only when `strict` is set.
+        """
         summary = self.data.summary
         with blaming(self.path):
             weights = pretrained_weights(self.spec)

@@ -114,7 +114,7 @@ def test_an_interrupted_sweep_on_postgres_matches_a_local_one_within_its_policie
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with RehearsalAccount().connect(stack="spotsweep") as aws:
-        assert "At worst the machines cost $10.00" in spotsweep("check", spec, *options)
+        assert "At worst the instances cost $10.00" in spotsweep("check", spec, *options)
         output = spotsweep("run", spec, "--out", "out", "--interrupt", 1, *options, env={"AWS_PROFILE": "never-read"})
         assert "finished" in spotsweep("list", "--on", "moto") and "Nothing" in spotsweep("reap", "--on", "moto")
         assert "resumes at step" in spotsweep("logs", "out")

@@ -1,1 +1,1 @@
-"""Access to what lies outside the process: AWS accounts, sweep folders, locks and output files."""
+"""Access to AWS accounts, sweep folders, locks and output files."""

@@ -25,15 +25,15 @@ if TYPE_CHECKING:
 
 
 class Account(ABC):
-    """Where s3:// addresses lie, and where instances are launched."""
+    """An account holds the buckets that s3:// addresses name, and launches the instances."""
 
     name: ClassVar[str]
-    poll_seconds: ClassVar[float]  # Between two looks at a running sweep's trials.
+    poll_seconds: ClassVar[float]  # The time between two reads of a running sweep's trials.
     notice: ClassVar[str] = ""  # What a run tells the user about this account.
 
     @abstractmethod
     def connect(self, region: str | None = None, stack: str | None = None) -> AbstractContextManager["Aws"]:
-        """The account's clients. `stack` names the stack that the caller expects to find."""
+        """Open the account's clients. `stack` names the stack that the caller expects to find."""
 
     @abstractmethod
     def check_can_publish_image(self) -> str | None:
@@ -49,7 +49,7 @@ class Account(ABC):
 
     @abstractmethod
     def running_since(self) -> float:
-        """The time before which no instance that is still running can have been launched."""
+        """Return the earliest time at which an instance that is still running can have been launched."""
 
     @contextmanager
     def connect_to_stack(self, region: str | None, name: str) -> Iterator[tuple["Aws", "Stack"]]:
@@ -60,21 +60,25 @@ class Account(ABC):
 
     @contextmanager
     def open_folder(self, address: str, region: str | None, *, writing: bool) -> Iterator[Store]:
-        """A folder in a stack's bucket."""
+        """Open a folder in a stack's bucket."""
         from spotsweep_aws.s3 import S3Store
 
         with self.connect(region) as aws:
             yield S3Store(address, aws)
 
     def fetch(self, url: str, stack: str) -> Path:
-        """A local copy of what an s3:// address names."""
+        """Download what an s3:// address names into the cache, and return its path there."""
         from spotsweep_aws.s3 import S3Store
 
         with self.connect(stack=stack) as aws:
-            return S3Store(url, aws).fetch(cache_folder(home("cache", "s3") / digest(url, self.name)))
+            source = S3Store(url, aws)
+            destination = cache_folder(home("cache", "s3") / digest(url, self.name))
+            return source.fetch(destination)
 
 
 class AwsAccount(Account):
+    """This is the real account that the user is logged in to."""
+
     name = "aws"
     poll_seconds = 3
 
@@ -105,11 +109,11 @@ class AwsAccount(Account):
 
 @dataclass(frozen=True)
 class RehearsalAccount(Account):
-    """A moto server on loopback, whose instances are local processes and whose buckets are kept on disk."""
+    """This account is a moto server on loopback. Its instances are local processes, and its buckets are on disk."""
 
     name = "moto"
     poll_seconds = 1
-    notice = "This is a rehearsal on this computer: its instances and dollars are pretend ones."
+    notice = "This is a rehearsal on this computer: its instances and costs are simulated."
 
     interruptions: int = 0  # How many of its spot instances are reclaimed.
 
@@ -148,7 +152,8 @@ class RehearsalAccount(Account):
         from spotsweep_aws.rehearsal.strict import BUCKET_PREFIX
         from spotsweep_aws.s3 import S3Store
 
-        with self.connect(stack=path.partition("/")[0].removeprefix(BUCKET_PREFIX)) as aws:
+        bucket = path.partition("/")[0]
+        with self.connect(stack=bucket.removeprefix(BUCKET_PREFIX)) as aws:
             yield S3Store(address, aws)
 
     def check_can_publish_image(self) -> None:
@@ -163,5 +168,5 @@ class RehearsalAccount(Account):
         """The user's MLflow is real, and could not use the rehearsal's key."""
 
     def running_since(self) -> float:
-        """Its instances end with the server that launched them."""
+        """A rehearsal's instances end with the server that launched them."""
         return up_since(self.folder)

@@ -1,4 +1,4 @@
-"""One run at a time in a folder."""
+"""The lock that lets only one run at a time use a sweep folder."""
 
 import shutil
 from collections.abc import Iterator
@@ -14,25 +14,26 @@ from spotsweep.state.sweep import Sweep, holds_sweep
 from spotsweep.store import FolderStore
 from spotsweep_flows.access.sweeps import read_pointer
 
-LOCK_WAIT_SECONDS = 1.5  # For the workers of a run that was killed a moment ago.
-CANCELLED_WAIT_SECONDS = 60  # For a run that was cancelled to save its results.
+LOCK_WAIT_SECONDS = 1.5  # Time for the workers of a run that has just been killed to exit.
+CANCELLED_WAIT_SECONDS = 60  # Time for a cancelled run to save its results.
 
 
 class Refused(BadInput):
-    """The folder is not this run's to use. Nothing is wrong with any sweep that it holds."""
+    """This run may not use the folder. Nothing is wrong with any sweep that it holds."""
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[int]:
-    _refuse_a_stranger(folder)
+    """Create the folder if need be, hold its lock, and yield the lock's file descriptor."""
+    _refuse_unrelated_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        lock = _wait_for(folder, stack)
+        lock = _acquire(folder, stack)
         shutil.rmtree(folder / FolderStore.STAGING, ignore_errors=True)
         try:
             yield lock
         except Exception:
-            check_in_place(folder)  # If it has gone, that is the cause of any other error.
+            check_in_place(folder)  # If the folder is gone, that is the cause of any other error.
             raise
 
 
@@ -45,17 +46,18 @@ def check_in_place(folder: Path) -> None:
         ) from None
 
 
-def _refuse_a_stranger(folder: Path) -> None:
+def _refuse_unrelated_folder(folder: Path) -> None:
+    """Raise unless the folder is new or empty, or spotsweep has used it before."""
     store = FolderStore(folder)
     if holds_sweep(store):
-        Sweep(store)  # It raises unless the file is ours.
+        Sweep(store)  # This raises unless spotsweep wrote the sweep.json.
     elif read_pointer(store) or (folder / keys.LOCK).exists():
         return
     elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise Refused(f"--out: {folder} holds other files. Give a new or an empty folder.")
 
 
-def _wait_for(folder: Path, stack: ExitStack) -> int:
+def _acquire(folder: Path, stack: ExitStack) -> int:
     def has_waited_enough(state: tenacity.RetryCallState) -> bool:
         limit = CANCELLED_WAIT_SECONDS if (folder / keys.CANCEL).exists() else LOCK_WAIT_SECONDS
         return (state.seconds_since_start or 0) > limit

@@ -1,4 +1,4 @@
-"""How a run shows itself to the other commands on this computer, from before it has a folder."""
+"""How the other commands on this computer detect a run, even before it has a folder."""
 
 import json
 import time
@@ -13,11 +13,11 @@ from spotsweep.store import FolderStore, Store, read_many
 from spotsweep_flows.access.sweeps import read_pointer
 
 STARTING = "starting.lock"
-START_SECONDS = 2  # For a command to get as far as `starting`.
+START_SECONDS = 2  # Time for a command that has just been launched to call `starting`.
 
 
 def starting() -> AbstractContextManager[int]:
-    """A run holds this until its folder can be found."""
+    """A run holds this shared lock until other commands can find its folder."""
     return holding(home() / STARTING, shared=True)
 
 
@@ -37,7 +37,7 @@ def _is_any_starting() -> bool:
 
 
 def announce(store: Store, folder: FolderStore) -> None:
-    """Say in S3 which local folder's lock shows whether this run is alive."""
+    """Record in S3 which local folder's lock shows whether this run is alive."""
     record = {"format": 1, "url": store.url, "folder": folder.url}
     store.put(keys.controller(digest(folder.url)), json.dumps(record).encode())
 
@@ -46,8 +46,8 @@ def has_had_a_run(store: Store) -> bool:
     return store.get(keys.LOCK) is not None or bool(store.list(keys.CONTROLLERS))
 
 
-def is_attended(store: Store, folder: FolderStore | None) -> bool:
-    """Whether a run on this computer has the sweep, be it given by its folder or by its address."""
+def has_local_controller(store: Store, folder: FolderStore | None) -> bool:
+    """Whether a run on this computer controls the sweep, which may be given by its folder or by its address."""
     if folder and is_held(folder.root / keys.LOCK):
         return True
     records = map(json.loads, read_many(store, store.list(keys.CONTROLLERS)))
@@ -55,5 +55,7 @@ def is_attended(store: Store, folder: FolderStore | None) -> bool:
 
 
 def _is_running_in(folder: Path, url: str) -> bool:
-    pointer = read_pointer(FolderStore(folder)) if is_held(folder / keys.LOCK) else None
+    if not is_held(folder / keys.LOCK):
+        return False
+    pointer = read_pointer(FolderStore(folder))
     return pointer is not None and pointer.url == url

@@ -13,14 +13,15 @@ from spotsweep.store import Store
 
 @dataclass(frozen=True)
 class Pointer:
-    """The contents of remote.json."""
+    """A pointer says where the sweep of a local folder lives. It is stored in that folder as remote.json."""
 
     on: str  # The name of the sweep's backend.
     url: str | None
     region: str | None
 
     def save(self, folder: Store) -> None:
-        folder.put(keys.POINTER, json.dumps({"format": 1, **asdict(self)}).encode())
+        record = {"format": 1, **asdict(self)}
+        folder.put(keys.POINTER, json.dumps(record).encode())
 
 
 def read_pointer(folder: Store) -> Pointer | None:
@@ -36,10 +37,11 @@ def read_pointer(folder: Store) -> Pointer | None:
 
 
 def results_folder(address: str) -> Path:
-    """Where the results of a sweep that was given by its s3:// address are copied."""
-    return Path("runs", address.rstrip("/").rpartition("/")[2])
+    """Return the local folder that receives the results of a sweep that was given by its s3:// address."""
+    name = address.rstrip("/").rpartition("/")[2]
+    return Path("runs", name)
 
 
 def key_name(name: str) -> str:
-    """A sweep's name as S3 keys and EC2 tags can hold it."""
+    """Make a sweep's name safe for S3 keys and EC2 tags."""
     return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)

@@ -1,1 +1,1 @@
-"""The places where a sweep can run. `--on` chooses one, in `registry`."""
+"""The backends that a sweep can run on. `registry` chooses one from `--on`."""

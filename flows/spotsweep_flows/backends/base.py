@@ -1,4 +1,4 @@
-"""The interface of a place where sweeps run.
+"""The interface that every backend implements.
 
 A Backend is chosen once, from `--on`. For each run it opens a Connection, which starts a Fleet of workers.
 """
@@ -19,17 +19,17 @@ from spotsweep_flows.access.accounts import Account
 if TYPE_CHECKING:
     from spotsweep_flows.inputs import Inputs
 
-Tasks = dict[str, Callable[[], None]]  # By the names that Prefect shows.
+Tasks = dict[str, Callable[[], None]]  # Keyed by the task names that Prefect shows.
 
 
 class Fleet(Protocol):
-    """The machines that work on one sweep, during one run."""
+    """A fleet runs the workers of one sweep, during one run."""
 
     def preparations(self) -> Tasks:
-        """What must be done, in this order, before any machine can work."""
+        """Return the tasks that must be done, in this order, before any worker can start."""
 
     def supervisors(self) -> Tasks:
-        """A task for each machine, to be run together. They are asked for again once they end, until there are none."""
+        """Return a task for each machine. The controller runs them together, and asks again until it gets none."""
 
     def stop(self) -> None:
         """Make the supervisors end within a few seconds, with their work saved."""
@@ -40,46 +40,50 @@ class Fleet(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Connection:
-    """What a run needs from its backend before the sweep has begun."""
+    """A connection holds what a run needs from its backend before the sweep has begun."""
 
     store: Store  # The sweep folder.
-    start_fleet: Callable[[Sweep], Fleet]  # It does whatever need not wait for Prefect to boot.
+    start_fleet: Callable[[Sweep], Fleet]  # This does whatever need not wait for Prefect to boot.
     launch_dry_run: Launcher = in_a_new_interpreter
     region: str | None = None
 
 
 class Backend(ABC):
-    """The methods that have a body suit a backend that rents nothing, and keeps its sweeps on a disk."""
+    """A backend provides a sweep's storage and workers. The defaults suit one that rents nothing and uses a disk."""
 
     name: str  # As `--on` takes it.
-    disk_name: str | None = "local"  # Backends that share this can take turns at a sweep on a disk. None needs S3.
+    # Backends with the same `disk_name` can resume each other's sweeps on a disk. With None, sweeps must be in S3.
+    disk_name: str | None = "local"
     takes_s3_folders = True
-    is_remote = True  # If so, a sweep whose models cannot even be built is refused before any machine starts.
+    is_remote = True  # If so, a sweep whose models cannot even be built is refused before any worker starts.
 
     def __init__(self, account: Account) -> None:
         self.account = account
 
     @property
     def poll_seconds(self) -> float:
-        """The time between two looks at a running sweep's trials."""
+        """The time between two reads of a running sweep's trials."""
         return 1
 
     @abstractmethod
     def connect(
         self, inputs: "Inputs", folder: FolderStore, address: str | None, lock: int
     ) -> AbstractContextManager[Connection]:
-        """Get ready for a run. `address` is the sweep's place in S3, if it has one, and `lock` that of its `folder`."""
+        """Get ready for a run.
+
+        `address` is the sweep's s3:// address, if it has one. `lock` is the file descriptor that locks `folder`.
+        """
 
     def check(self, config: Config) -> list[str]:
-        """What the user should know before a run. Raises if the sweep could not run."""
+        """Return the lines that the user should read before a run. Raise if the sweep could not run."""
         return []
 
     def max_cost_usd(self, config: Config) -> float | None:
-        """The most that one run can cost, if it costs anything."""
+        """Return the most that one run can cost, if it costs anything."""
         return None
 
     def spending(self, store: Store) -> Spending | None:
-        """What the sweep in this folder has cost so far."""
+        """Return what the sweep in this folder has cost so far."""
         return None
 
     def release(self, sweep: Sweep, region: str | None) -> None:
@@ -87,10 +91,10 @@ class Backend(ABC):
         return
 
     def remote_sweeps(self, stack: str, region: str | None) -> Iterator[Store] | None:
-        """The folders of the sweeps that the backend keeps, or None if they are the user's own folders."""
+        """Return the folders of the sweeps that the backend stores, or None if they are the user's own folders."""
         return None
 
     @contextmanager
     def shared_root(self, config: Config) -> Iterator[Callable[[str], Store] | None]:
-        """Gives a function that opens a path where every controller can reach it, or None if a disk must do."""
+        """Yield a function that opens a path in storage that all controllers share, or None if there is none."""
         yield None

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 
 class Ec2Backend(Backend):
+    """Runs a sweep's workers on EC2 instances, and stores the sweep in the stack's bucket."""
+
     disk_name = None
 
     def __init__(self, account: Account) -> None:
@@ -50,7 +52,8 @@ class Ec2Backend(Backend):
             if inputs.written_storage and stack.parameters["Network"] == "private":
                 raise BadInput("search.storage: workers in a private network cannot reach it. Deploy with --subnets.")
             self.account.encrypt_mlflow_uploads(stack)
-            store = S3Store(_checked(address, stack) if address else _new_address(inputs.config.name, stack), aws)
+            url = _checked_address(address, stack) if address else _new_address(inputs.config.name, stack)
+            store = S3Store(url, aws)
             if self.account.notice:
                 say(self.account.notice)
             start_fleet = partial(Ec2Fleet, self.account, aws, stack, inputs)
@@ -59,18 +62,23 @@ class Ec2Backend(Backend):
     def check(self, config: Config) -> list[str]:
         cloud = config.cloud
         with self.account.connect(cloud.region, cloud.stack) as aws:
-            lines = [f"Logged in as {aws.client('sts').get_caller_identity()['Arn']}, in {aws.region}."]
+            caller = aws.client("sts").get_caller_identity()["Arn"]
+            lines = [f"Logged in as {caller}, in {aws.region}."]
             stack = find_stack(aws, cloud.stack)
             stack.check_revision()
             types = offers.instance_types(aws, cloud.instance_types)
-            if missing := set(cloud.instance_types) - {each.name for each in types}:
+            if missing := set(cloud.instance_types) - {instance_type.name for instance_type in types}:
                 lines.append(f"{aws.region} has no {', '.join(sorted(missing))}.")
-            offers.machine_image(aws, types[0].architecture)
+            architecture = types[0].architecture
+            offers.machine_image(aws, architecture)  # This raises if the region has no AMI for it.
             lines += check_quota(aws, types)
-            lines += filter(None, [self._check_image(aws, stack, cloud, types[0].architecture)])
-            return lines + _describe_cost(aws, cloud, offers.ranked_offers(aws, stack, types)[0])
+            if image_note := self._check_image(aws, stack, cloud, architecture):
+                lines.append(image_note)
+            cheapest = offers.ranked_offers(aws, stack, types)[0]
+            return lines + _describe_cost(aws, cloud, cheapest)
 
     def _check_image(self, aws: Aws, stack: Stack, cloud: Cloud, architecture: str) -> str | None:
+        """Raise if a run could not get the worker's image. Return a note for the user if it must be built first."""
         if cloud.image:
             registry.given_image(aws, stack, cloud.image)
         elif not registry.find_image(aws, stack, image.content_tag(architecture)):
@@ -85,7 +93,8 @@ class Ec2Backend(Backend):
         now = time.time()
         since = self.account.running_since()
         running = sum(launch.is_running(now) and launch.order.at >= since for launch in launches)
-        return Spending.model_validate(budget.spending(launches, now) | {"on": self.name, "running": running})
+        totals = budget.spending(launches, now)
+        return Spending.model_validate(totals | {"on": self.name, "running": running})
 
     def release(self, sweep: Sweep, region: str | None) -> None:
         cloud = sweep.spec.config.cloud
@@ -103,8 +112,8 @@ class Ec2Backend(Backend):
             yield lambda path: S3Store(f"{stack.url}/{path}", aws)
 
 
-def _checked(address: str, stack: Stack) -> str:
-    """Instances may write only under the bucket's `sweeps/`."""
+def _checked_address(address: str, stack: Stack) -> str:
+    """Return the address if it is under the bucket's `sweeps/`, since instances may write only there."""
     sweeps = f"{stack.url}/sweeps"
     if not re.fullmatch(rf"{re.escape(sweeps)}/[\w.-]{{1,120}}", address, re.ASCII):
         raise BadInput(f"--out: the stack {stack.name} runs sweeps in {sweeps}/NAME, not in {address}.")
@@ -121,9 +130,10 @@ def _describe_cost(aws: Aws, cloud: Cloud, cheapest: offers.Offer) -> list[str]:
     instances = min(cloud.instances, max(1, affordable))
     if instances < cloud.instances:
         lines.append(f"cloud.max_cost_usd pays for about {instances} of the {cloud.instances} instances at once.")
-    hours = min(cloud.max_hours, cloud.max_cost_usd / instances / (cheapest.price + budget.ADDRESS_PRICE))
+    hourly_price = cheapest.price + budget.ADDRESS_PRICE
+    hours = min(cloud.max_hours, cloud.max_cost_usd / instances / hourly_price)
     return [
         *lines,
         f"The cheapest offer is {cheapest}.",
-        f"At worst the machines cost ${cloud.max_cost_usd:.2f}. At that price the limits allow {hours:.1f} hours.",
+        f"At worst the instances cost ${cloud.max_cost_usd:.2f}. At that price the limits allow {hours:.1f} hours.",
     ]

@@ -33,12 +33,12 @@ from spotsweep_worker.boot import user_data
 if TYPE_CHECKING:
     from spotsweep_flows.inputs import Inputs
 
-SPARE_GIB = 30  # On the volume, beside the data: for checkpoints and pretrained weights.
-STOP_SECONDS = 2.5
+SPARE_GIB = 30  # Room on the volume, beyond the data, for checkpoints and pretrained weights.
+STOP_SECONDS = 2.5  # Time for a worker to save a checkpoint when its instance is terminated.
 
 
 class SweepWork:
-    """A sweep, as the instance supervisors see it."""
+    """Tells the instance supervisors what they need to know about a sweep's work."""
 
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
@@ -48,6 +48,7 @@ class SweepWork:
         return bool(self._claims.free(self._sweep.pending()))
 
     def progress(self) -> str:
+        """Return a digest that changes whenever a worker saves progress."""
         store = self._sweep.store
         trials = sorted((trial.number, trial.state, trial.epochs) for trial in self._sweep.trials().values())
         trained = [(number, state, epochs) for number, state, epochs in trials if epochs or state != "running"]
@@ -65,7 +66,7 @@ def launch_context(sweep: Sweep, aws: Aws, stack: Stack) -> LaunchContext:
 
 
 def worker_image(account: Account, aws: Aws, stack: Stack, cloud: Cloud, architecture: str) -> str:
-    """The address of the worker's image, which is built and pushed if the repository lacks it."""
+    """Return the address of the worker's image, after building and pushing it if the repository lacks it."""
     if cloud.image:
         return registry.given_image(aws, stack, cloud.image)
     publish = partial(account.publish_image, aws, architecture)
@@ -73,7 +74,7 @@ def worker_image(account: Account, aws: Aws, stack: Stack, cloud: Cloud, archite
 
 
 class Ec2Fleet:
-    """Keeps up to `cloud.instances` instances at work, each in a numbered slot."""
+    """Keeps up to `cloud.instances` instances at work, each under its own supervisor."""
 
     def __init__(self, account: Account, aws: Aws, stack: Stack, inputs: "Inputs", sweep: Sweep) -> None:
         self._account = account
@@ -98,7 +99,7 @@ class Ec2Fleet:
             say(f"Removed {removed}, which was past its deadline.")
 
     def _push_image(self) -> None:
-        _ = self._plan
+        _ = self._plan  # Making the launch plan pushes the image.
 
     @cached_property
     def _plan(self) -> LaunchPlan:
@@ -121,22 +122,26 @@ class Ec2Fleet:
 
     def _upload_data(self) -> None:
         dataset = self._inputs.data.dataset
-        S3Store(prepared_data(self._stack.outputs["Bucket"], dataset.summary.hash), self._aws).upload(dataset.folder)
+        address = prepared_data(self._stack.outputs["Bucket"], dataset.summary.hash)
+        S3Store(address, self._aws).upload(dataset.folder)
         if url := self._inputs.storage_url:
             put_secret(self._aws, self._stack, self._sweep.metadata.id, url)
 
     def supervisors(self) -> Tasks:
-        """One for each instance that there is work for, and for any that an earlier run has left."""
-        self._is_out_of_budget |= any(each.out_of_budget for each in self._supervisors.values())
+        """Return a supervisor for each instance that there is work for, and for any that an earlier run has left."""
+        self._is_out_of_budget |= any(supervisor.out_of_budget for supervisor in self._supervisors.values())
         wanted = 0 if self._is_out_of_budget or self._sweep.is_cancelled() else self._useful_instances()
-        left_over = self._context.ledger.slots_in_use(volumes=not self._supervisors)  # A stuck volume gets one try.
+        is_first_round = not self._supervisors
+        left_over = self._context.ledger.slots_in_use(volumes=is_first_round)  # A stuck volume gets only one try.
         self._supervisors = {
             slot: InstanceSupervisor(self._context, slot, self._plan if slot < wanted else None)
             for slot in {*range(wanted), *left_over}
         }
         if not self._supervisors and self._inputs.written_storage:
             delete_secret(self._aws, self._stack, self._sweep.metadata.id)
-        return {f"instance {slot}": partial(self._supervise, each) for slot, each in self._supervisors.items()}
+        return {
+            f"instance {slot}": partial(self._supervise, supervisor) for slot, supervisor in self._supervisors.items()
+        }
 
     def _supervise(self, supervisor: InstanceSupervisor) -> None:
         timing = self._aws.timing
@@ -158,14 +163,16 @@ class Ec2Fleet:
 
 
 def _stop(supervisor: InstanceSupervisor, timing: Timing) -> None:
-    """Terminate its instance, and give the worker a moment to save a checkpoint."""
+    """Terminate the supervisor's instance, and give the worker a moment to save a checkpoint."""
     deadline = timing.now() + STOP_SECONDS
     is_stopped = False
     while timing.now() < deadline:
         with suppress(Exception):
             launch = supervisor.stop()
-            is_stopped = not launch or bool(launch.stopped)
-            if not launch or (is_stopped and (launch.exit or not launch.booted)):
+            if not launch:
+                return
+            is_stopped = bool(launch.stopped)
+            if is_stopped and (launch.exit or not launch.booted):
                 return
         timing.sleep(0.2)
     if not is_stopped:
@@ -175,5 +182,8 @@ def _stop(supervisor: InstanceSupervisor, timing: Timing) -> None:
 def release_all(context: LaunchContext) -> None:
     """Wait until a cancelled sweep's instances and volumes are gone, unless a new run resumes it meanwhile."""
     supervisors = [InstanceSupervisor(context, slot, None) for slot in context.ledger.slots_in_use()]
-    while (supervisors := [each for each in supervisors if not each.step()]) and context.work.is_cancelled():
+    while True:
+        supervisors = [supervisor for supervisor in supervisors if not supervisor.step()]
+        if not supervisors or not context.work.is_cancelled():
+            return
         context.aws.timing.sleep(context.aws.timing.poll)

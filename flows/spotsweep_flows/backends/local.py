@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 
 class LocalBackend(Backend):
+    """Runs a sweep's workers on this computer, and stores the sweep in a local folder."""
+
     name = "local"
     takes_s3_folders = False
     is_remote = False
@@ -39,9 +41,9 @@ class LocalBackend(Backend):
 
 
 class MachineProcess:
-    """The process that runs `spotsweep.worker.local`. It starts early, to import torch while the data is prepared.
+    """Runs `spotsweep.worker.local` in a child process, which starts early to import torch while the data is prepared.
 
-    It stops if we die, and holds the folder's `lock` until it has.
+    The child stops if this process dies, and holds the folder's `lock` until it has stopped.
     """
 
     def __init__(self, libraries: list[str], lock: int) -> None:
@@ -57,7 +59,7 @@ class MachineProcess:
         self._replies = self._process.stdout
 
     def dry_run(self, folder: Path) -> int:
-        if sys.platform != "linux":  # Where a fork is not safe.
+        if sys.platform != "linux":  # Elsewhere, a fork is not safe.
             return in_a_new_interpreter(folder)
         self.send(str(folder))
         return self.receive(advice="Check that `import torch` works.")["exit_code"]
@@ -67,7 +69,7 @@ class MachineProcess:
             os.write(self._requests.fileno(), json.dumps(message).encode() + b"\n")
 
     def receive(self, advice: str) -> dict[str, Any]:
-        """Its next reply. `advice` ends the error that is raised if it has died."""
+        """Return the child's next reply. If the child has died, raise an error whose message ends with `advice`."""
         if not (line := self._replies.readline()):
             raise SweepError(f"The workers ended with code {self._process.wait()}. {advice}")
         reply = json.loads(line)
@@ -79,6 +81,7 @@ class MachineProcess:
         self._process.wait()
 
     def close(self, grace_seconds: float = 0) -> None:
+        """Ask the child to stop, and kill it once `grace_seconds` have passed."""
         self._requests.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(grace_seconds)
@@ -87,7 +90,7 @@ class MachineProcess:
 
 
 class LocalFleet:
-    """This computer as a sweep's one machine. It starts to train as soon as it is made."""
+    """Uses this computer as a sweep's only machine. Training starts as soon as the fleet is made."""
 
     def __init__(self, process: MachineProcess, inputs: "Inputs", sweep: Sweep) -> None:
         name = f"local-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"

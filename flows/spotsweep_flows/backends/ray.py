@@ -26,10 +26,12 @@ from spotsweep_flows.ui.console import say
 if TYPE_CHECKING:
     from spotsweep_flows.inputs import Inputs
 
-STOP_SECONDS = 4
+STOP_SECONDS = 4  # Time for the workers to save their checkpoints when they are asked to stop.
 
 
 class RayBackend(Backend):
+    """Runs a sweep's workers on a Ray cluster, and stores the sweep on a shared disk or in S3."""
+
     name = "ray"
 
     @contextmanager
@@ -43,7 +45,7 @@ class RayBackend(Backend):
 
 
 def _join_cluster() -> Any:
-    """The `ray` module, connected."""
+    """Connect to the cluster, and return the `ray` module."""
     try:
         import ray
     except ImportError:
@@ -75,7 +77,9 @@ class RayFleet:
         return {"share the data": self._share} if self._sweep.pending() else {}
 
     def _share(self) -> None:
-        source, url = self._inputs.data.dataset.folder, f"{self._sweep.store.url}/{keys.DATA}"
+        """Copy the prepared data into the sweep folder, where every node can read it."""
+        source = self._inputs.data.dataset.folder
+        url = f"{self._sweep.store.url}/{keys.DATA}"
         if url.startswith("s3://"):
             S3Store(url).upload(source)
         elif not Path(url).exists():
@@ -83,8 +87,10 @@ class RayFleet:
             Path(f"{url}.new").rename(url)
 
     def supervisors(self) -> Tasks:
-        has_run, self._has_run = self._has_run, True
-        return {} if has_run or not self._sweep.pending() else {"ray": self._supervise}
+        if self._has_run:
+            return {}
+        self._has_run = True
+        return {"ray": self._supervise} if self._sweep.pending() else {}
 
     def _supervise(self) -> None:
         while not (self._stopping.is_set() or self._sweep.is_cancelled()):
@@ -98,24 +104,30 @@ class RayFleet:
             self._collect(0.2)
 
     def _submit(self) -> None:
-        """A worker for each task that is left, as far as the cluster has room."""
-        config, resources = self._sweep.spec.config, self._ray.cluster_resources()
-        on_gpu, threads = bool(resources.get("GPU")) and config.train.device != "cpu", config.search.threads or 1
-        room = config.search.workers or int(resources["GPU"] if on_gpu else resources.get("CPU", 0) // threads) or 1
+        """Start a worker for each pending task, as far as the cluster has room."""
+        config = self._sweep.spec.config
+        resources = self._ray.cluster_resources()
+        on_gpu = bool(resources.get("GPU")) and config.train.device != "cpu"
+        threads = config.search.threads or 1
+        capacity = resources["GPU"] if on_gpu else resources.get("CPU", 0) // threads
+        max_workers = config.search.workers or int(capacity) or 1
         pending = self._sweep.pending(wrapping_up=time.time() >= self._wrap_up_at)
-        device = "cuda:0" if on_gpu else "cpu"  # Ray shows each task its own GPU alone.
-        lanes = share_of_tasks(self._sweep, room) if on_gpu and not config.search.workers else 1
-        url, storage_url = self._sweep.store.url, self._inputs.storage_url
-        task_config = TaskConfig(url, self._stop_key, self._wrap_up_at, storage_url, Placement(device, threads, lanes))
-        for _ in range(min(room, len(pending)) - len(self._running)):
+        device = "cuda:0" if on_gpu else "cpu"  # Ray shows each task only its own GPU.
+        lanes = share_of_tasks(self._sweep, max_workers) if on_gpu and not config.search.workers else 1
+        task_config = self._task_config(Placement(device, threads, lanes))
+        for _ in range(min(max_workers, len(pending)) - len(self._running)):
             remote = self._ray.remote(num_cpus=threads, num_gpus=int(on_gpu), max_retries=0, max_calls=1)(work)
             machine = f"ray-{uuid.uuid4().hex[:12]}"
             self._running[remote.remote(machine, task_config)] = machine
 
+    def _task_config(self, placement: Placement) -> TaskConfig:
+        return TaskConfig(self._sweep.store.url, self._stop_key, self._wrap_up_at, self._inputs.storage_url, placement)
+
     def _collect(self, seconds: float) -> None:
-        """Free the claims of the workers that have ended."""
+        """Wait up to `seconds` for a worker to end, and free its claims."""
         errors = self._ray.exceptions
-        for task in self._ray.wait(list(self._running), timeout=seconds)[0]:
+        ended, _ = self._ray.wait(list(self._running), timeout=seconds)
+        for task in ended:
             machine = self._running.pop(task)
             try:
                 self._ray.get(task)

@@ -19,8 +19,10 @@ GRACE_SECONDS = 2
 
 @dataclass(frozen=True)
 class TaskConfig:
-    url: str  # Of the sweep folder, which has the prepared arrays under `data/`.
-    stop_key: str  # Workers save their place and end once it exists.
+    """Holds the settings that the controller sends to each Ray task."""
+
+    url: str  # The sweep folder, which has the prepared arrays under `data/`.
+    stop_key: str  # Workers save a checkpoint and end once this key exists.
     wrap_up_at: float
     storage_url: str | None
     placement: Placement
@@ -39,7 +41,7 @@ def work(machine: str, config: TaskConfig) -> None:
         if isinstance(store, S3Store):
             S3Store(f"{store.url}/{keys.DATA}").download(disk / keys.DATA)
         copy_folder(store, FolderStore(scratch), keys.FILES)
-        job = WorkerConfig(
+        worker_config = WorkerConfig(
             open_store=partial(open_store, store.url),
             machine=machine,
             data=disk / keys.DATA,
@@ -50,4 +52,5 @@ def work(machine: str, config: TaskConfig) -> None:
             storage_url=config.storage_url,
         )
         should_stop = every(1, lambda: store.get(config.stop_key) is not None)
-        Pool(job, Sweep(store), "spawn").run([config.placement], should_stop)  # Ray's threads rule a fork out.
+        pool = Pool(worker_config, Sweep(store), "spawn")  # Ray's threads make a fork unsafe.
+        pool.run([config.placement], should_stop)

@@ -16,9 +16,9 @@ BackendName = Literal["local", "moto", "aws", "ray"]
 
 
 def get_backend(name: str, interruptions: int = 0) -> Backend:
-    """Only the chosen backend's libraries are imported."""
+    """Return the backend that `--on` names. Only that backend's libraries are imported."""
     if interruptions and name != "moto":
-        raise BadInput("--interrupt reclaims pretend instances. Add --on moto.")
+        raise BadInput("--interrupt simulates spot interruptions, which only a rehearsal can do. Add --on moto.")
     match name:
         case "local":
             from spotsweep_flows.backends.local import LocalBackend
@@ -37,7 +37,7 @@ def get_backend(name: str, interruptions: int = 0) -> Backend:
 
 @dataclass(frozen=True)
 class SweepLocation:
-    """A sweep's folder, wherever that lives, and the backend that it runs on."""
+    """Says where a sweep's folder is, on a disk or in S3, and which backend the sweep runs on."""
 
     store: Store
     backend: Backend
@@ -50,7 +50,10 @@ class SweepLocation:
 
 @contextmanager
 def open_sweep(address: str, on: str = "aws", *, writing: bool = False) -> Iterator[SweepLocation]:
-    """Open what the user typed for a sweep. `on` says where an s3:// address lies; a local folder knows."""
+    """Open a sweep that is given by its local folder or by its s3:// address.
+
+    `on` says which account an s3:// address belongs to. A local folder records that in its pointer.
+    """
     folder = None
     region = None
     if not address.startswith("s3://"):
@@ -59,7 +62,9 @@ def open_sweep(address: str, on: str = "aws", *, writing: bool = False) -> Itera
         if not pointer or not pointer.url:
             yield SweepLocation(folder, get_backend("local"), folder)
             return
-        address, on, region = pointer.url, pointer.on, pointer.region
+        address = pointer.url
+        on = pointer.on
+        region = pointer.region
     backend = get_backend(on)
     with backend.account.open_folder(address, region, writing=writing) as store:
         yield SweepLocation(store, backend, folder, region)

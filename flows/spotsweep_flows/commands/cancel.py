@@ -1,4 +1,4 @@
-"""`cancel`."""
+"""`cancel`: stopping a sweep, whoever started it."""
 
 from spotsweep.state.cancel import request_cancel
 from spotsweep.state.sweep import Sweep, holds_sweep
@@ -11,7 +11,8 @@ from spotsweep_flows.ui.console import say
 
 
 def cancel(folder: SweepAddress, /, *, on: AccountName = "aws", region: Region = None) -> None:
-    if not folder.startswith("s3://"):  # First, since a run that has yet to write its address looks here afterwards.
+    # The local folder comes first, since a run that has yet to write its s3:// address checks there afterwards.
+    if not folder.startswith("s3://"):
         _request(FolderStore(folder))
     with open_sweep(folder, on, writing=True) as location:
         if location.store is not location.folder:
@@ -23,12 +24,12 @@ def cancel(folder: SweepAddress, /, *, on: AccountName = "aws", region: Region =
 
 
 def _request(store: Store) -> None:
-    """Write only where a run has been, so that a mistyped name is an error."""
+    """Write the request to cancel, but only in a folder that a run has used, so that a mistyped name is an error."""
 
     def is_ours() -> bool:
         return has_had_a_run(store) or bool(read_pointer(store))
 
     wait_for_start(lambda: is_ours() or holds_sweep(store))
     if not is_ours():
-        Sweep(store)  # It raises unless there is a sweep.
+        Sweep(store)  # This raises unless the folder holds a sweep.
     request_cancel(store)

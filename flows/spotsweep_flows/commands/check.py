@@ -1,4 +1,4 @@
-"""`check`: what can be known before anything trains."""
+"""`check`: finding what is wrong with a sweep before anything trains."""
 
 import json
 from typing import Annotated
@@ -24,11 +24,12 @@ def check(spec: SweepFile, /, *, on: Target = "local", overrides: Overrides = ()
     data = inputs.data.summary
     objective = Objective.of(inputs.config, data)
     lines = [f"{counted(len(inputs.spec.plan), 'trial')}, ranked by validation {objective.metric}."]
-    lines += filter(None, [objective.too_few_images(data)])
+    if warning := objective.too_few_images(data):
+        lines.append(warning)
     lines += backend.check(inputs.config)
     if as_json:
-        found = {"classes": data.classes, "data": data.totals().model_dump(), "notes": data.notes + lines}
-        print(json.dumps(found, indent=1))
+        findings = {"classes": data.classes, "data": data.totals().model_dump(), "notes": data.notes + lines}
+        print(json.dumps(findings, indent=1))
     else:
         describe_data(data, by_class=True)
         say("\n".join(lines))

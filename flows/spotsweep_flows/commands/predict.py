@@ -1,4 +1,4 @@
-"""`predict`."""
+"""`predict`: classifying images with a sweep's model."""
 
 import json
 import sys
@@ -19,7 +19,10 @@ from spotsweep_flows.access.output_file import writing
 from spotsweep_flows.api import load
 from spotsweep_flows.commands.options import AccountName, Force, SweepAddress
 
-Out = Annotated[Path | None, Parameter(alias="-o", allow_leading_hyphen=True, help="The file; stdout unless given.")]
+Out = Annotated[
+    Path | None,
+    Parameter(alias="-o", allow_leading_hyphen=True, help="The CSV file to write. By default, standard output."),
+]
 
 
 def predict(
@@ -28,8 +31,12 @@ def predict(
     skipped: list[tuple[Path, str]] = []
     files = image_files(images, skipped)
     classifier = load(folder, on).classifier
-    output = writing(out, files, lambda file: None if force else why_to_keep(file, Path(folder))) if out else None
-    with output or nullcontext(sys.stdout) as target:
+
+    def reason_to_keep(file: Path) -> str | None:
+        return None if force else _why_to_keep(file, Path(folder))
+
+    output = writing(out, files, reason_to_keep) if out else nullcontext(sys.stdout)
+    with output as target:
         unreadable = write_predictions(classifier, files, target)
         for file, reason in skipped + unreadable:
             print(f"Skipped {file}: {reason}.", file=sys.stderr)
@@ -37,32 +44,38 @@ def predict(
             raise BadInput("No image could be read, so there are no predictions.")
 
 
-def why_to_keep(file: Path, sweep: Path) -> str | None:
-    """`sweep` is the folder of the sweep that predicts."""
+def _why_to_keep(file: Path, sweep_folder: Path) -> str | None:
+    """Say why an existing file must not be replaced, if it must not. `sweep_folder` holds the model that predicts."""
     if not is_predictions(file) or _was_saved_by_a_spreadsheet(file):
         return "exists, and is not as `predict` wrote it"
-    reader = next((found for found in _nearby_sweeps(file, sweep) if _reads(found, file)), None)
-    return f"is the data.source of {reader}" if reader else None
+    for sweep_file in _nearby_sweep_files(file, sweep_folder):
+        if _is_data_source_of(file, sweep_file):
+            return f"is the data.source of {sweep_file}"
+    return None
 
 
 def _was_saved_by_a_spreadsheet(file: Path) -> bool:
     with file.open("rb") as contents:
-        header = contents.readline()
-    return not header.startswith(b"path") or header.endswith(b"\r\n")
+        first_line = contents.readline()
+    return not first_line.startswith(b"path") or first_line.endswith(b"\r\n")
 
 
-def _nearby_sweeps(file: Path, sweep: Path) -> Iterator[Path]:
-    """Sweep files, and the sweep.json or best.yaml of sweep folders."""
+def _nearby_sweep_files(file: Path, sweep_folder: Path) -> Iterator[Path]:
+    """Yield the YAML files here and above `file`, then the sweep.json and best.yaml of the sweep folders nearby."""
     folders = dict.fromkeys([Path.cwd(), *file.resolve().parents])
     for folder in folders:
-        yield from (*folder.glob("*.yaml"), *folder.glob("*.yml"))
-    for runs in dict.fromkeys([sweep.resolve().parent, *(folder / "runs" for folder in folders)]):
-        yield from (*runs.glob(f"*/{keys.METADATA}"), *runs.glob(f"*/{keys.BEST_YAML}"))
+        yield from folder.glob("*.yaml")
+        yield from folder.glob("*.yml")
+    runs_folders = [sweep_folder.resolve().parent] + [folder / "runs" for folder in folders]
+    for runs in dict.fromkeys(runs_folders):
+        yield from runs.glob(f"*/{keys.METADATA}")
+        yield from runs.glob(f"*/{keys.BEST_YAML}")
 
 
-def _reads(sweep: Path, file: Path) -> bool:
+def _is_data_source_of(file: Path, sweep_file: Path) -> bool:
     try:
-        tree = json.loads(sweep.read_bytes())["spec"] if sweep.suffix == ".json" else load_spec(sweep).tree
-        return file.samefile(locate(tree["data"]["source"], sweep.parent))
-    except (BadInput, OSError, ValueError, LookupError, TypeError):  # It is not ours, or its source is gone.
+        is_metadata = sweep_file.suffix == ".json"
+        tree = json.loads(sweep_file.read_bytes())["spec"] if is_metadata else load_spec(sweep_file).tree
+        return file.samefile(locate(tree["data"]["source"], sweep_file.parent))
+    except (BadInput, OSError, ValueError, LookupError, TypeError):  # It is no sweep file, or its source is gone.
         return False

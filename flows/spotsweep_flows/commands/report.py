@@ -1,4 +1,4 @@
-"""`report`."""
+"""`report`: building a sweep's report again."""
 
 import json
 
@@ -18,7 +18,7 @@ from spotsweep_flows.ui.console import say
 def report(folder: SweepAddress, /, *, on: AccountName = "aws") -> None:
     with open_sweep(folder, on, writing=True) as location:
         sweep = Sweep(location.store)
-        copy = location.folder or _copy_of(sweep)
+        copy = location.folder or _local_copy(sweep)
         if not _is_running(sweep, location, copy):
             _rebuild(folder, location, copy)
         elif copy.get(keys.REPORT):
@@ -29,8 +29,11 @@ def report(folder: SweepAddress, /, *, on: AccountName = "aws") -> None:
 
 
 def _is_running(sweep: Sweep, location: SweepLocation, copy: FolderStore) -> bool:
-    """The controller of a cloud sweep may hold the lock of a folder on another computer."""
-    return is_held(copy.root / keys.LOCK) or bool((cloud := location.spending()) and cloud.running and sweep.pending())
+    """Running instances count too, since a cloud sweep's controller may hold its lock on another computer."""
+    if is_held(copy.root / keys.LOCK):
+        return True
+    spending = location.spending()
+    return bool(spending and spending.running and sweep.pending())
 
 
 def _rebuild(folder: str, location: SweepLocation, copy: FolderStore) -> None:
@@ -42,14 +45,17 @@ def _rebuild(folder: str, location: SweepLocation, copy: FolderStore) -> None:
         raise BadInput(f"{folder} {why}. Run the sweep to its end.")
 
 
-def _copy_of(sweep: Sweep) -> FolderStore:
-    """The folder for the results of a sweep that was given by its s3:// address."""
+def _local_copy(sweep: Sweep) -> FolderStore:
+    """Return the local folder for the results of a sweep that was given by its s3:// address."""
     url = sweep.store.url
     copy = FolderStore(results_folder(url))
-    if holds_sweep(copy) or json.loads(copy.get(keys.POINTER) or "{}").get("url", url) != url:
+    if holds_sweep(copy) or _points_elsewhere(copy, url):
         raise BadInput(f"The results of {url} go to {copy.root}, which holds another sweep. Work in another folder.")
-    if copy.get(keys.RESULT) and copy.get(
-        keys.BEST_YAML
-    ):  # Version 0.2.0 left no lock to show that the folder is ours.
-        (copy.root / keys.LOCK).touch()
+    if copy.get(keys.RESULT) and copy.get(keys.BEST_YAML):
+        (copy.root / keys.LOCK).touch()  # Version 0.2.0 left no lock to show that the folder is ours.
     return copy
+
+
+def _points_elsewhere(folder: FolderStore, url: str) -> bool:
+    pointer = json.loads(folder.get(keys.POINTER) or "{}")
+    return pointer.get("url", url) != url

@@ -1,4 +1,4 @@
-"""`run`."""
+"""`run`: running a sweep, or resuming it."""
 
 import signal
 import sys
@@ -17,16 +17,20 @@ from spotsweep_flows.servers.prefect_client import quieten_prefect
 
 EXIT_CODES = {"finished": 0, "budget": 3, "cancelled": 1}
 
+Out = Annotated[str | None, Parameter(help="The sweep's folder, or its s3:// address. By default, runs/NAME.")]
+Interrupt = Annotated[NonNegativeInt, Parameter(help="With --on moto, simulate this many spot interruptions.")]
+Promote = Annotated[bool, Parameter(help="Make the model MLflow's champion if it beats the present one.")]
+
 
 def run(
     spec: SweepFile,
     /,
     *,
     on: Target = "local",
-    out: Annotated[str | None, Parameter(help="Its folder, or its s3:// address. runs/NAME unless given.")] = None,
+    out: Out = None,
     overrides: Overrides = (),
-    interrupt: Annotated[NonNegativeInt, Parameter(help="On moto, reclaim this many instances.")] = 0,
-    promote: Annotated[bool, Parameter(help="Make the model MLflow's champion if it beats the present one.")] = False,
+    interrupt: Interrupt = 0,
+    promote: Promote = False,
 ) -> int:
     started = time.time()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
@@ -39,13 +43,13 @@ def run(
             backend = get_backend(on, interrupt)
             inputs = Inputs(spec, overrides, backend.account)
             quieten_prefect()
-            from spotsweep_flows.controller.request import (
-                RunRequest,  # Only now, so that a mistake in the file comes back at once.
-            )
+            # These are imported only now, so that a mistake in the sweep file is reported at once.
+            from spotsweep_flows.controller.request import RunRequest
             from spotsweep_flows.controller.run import run_sweep
 
             request = replace(RunRequest.of(inputs, backend, out, promote), started=started)
-            return EXIT_CODES[run_sweep(request, on_open=startup.close).status]
+            result = run_sweep(request, on_open=startup.close)
+            return EXIT_CODES[result.status]
     except KeyboardInterrupt:
         print("\nStopped. Run the same command again to resume.", file=sys.stderr)
         return 1
@@ -54,7 +58,10 @@ def run(
 
 
 def _keep_interrupting(number: int, _: object) -> None:
-    """Python drops a KeyboardInterrupt that falls in a finalizer, which imports are full of. Repeat it until heard."""
+    """Raise KeyboardInterrupt, and raise it again every half second unless an exception is being handled.
+
+    Python drops an exception that is raised inside a finalizer, and imports are full of finalizers.
+    """
     sys.unraisablehook = lambda _: None
     signal.setitimer(signal.ITIMER_REAL, 0.5)
     if number != signal.SIGALRM or sys.exception() is None:

@@ -1,4 +1,4 @@
-"""`schedule`."""
+"""`schedule`: running a sweep at set times, from this process or from a Prefect work pool."""
 
 import os
 from pathlib import Path
@@ -34,12 +34,12 @@ def schedule(
     inputs = Inputs(spec, (), backend.account)
     config = inputs.config
     quieten_prefect()
-    from spotsweep_flows import cron, deployment  # They import Prefect.
+    from spotsweep_flows.scheduling import cron, deployment  # These import Prefect, which reads its settings then.
 
     with blaming(spec):
         runs = cron.runs_in_a_month(config.schedule)
-    cap = backend.max_cost_usd(config)
-    cost = f", and can cost at most ${runs * cap:,.2f}" if cap else ""
+    cost_per_run = backend.max_cost_usd(config)
+    cost = f", and can cost at most ${runs * cost_per_run:,.2f}" if cost_per_run else ""
     say(f"{config.name} runs up to {counted(runs, 'time')} in a month{cost}.")
     if work_pool and not os.environ.get("PREFECT_API_URL"):
         raise BadInput("--work-pool needs the Prefect server that has the pool. Set PREFECT_API_URL.")
@@ -47,7 +47,8 @@ def schedule(
         inputs.check_variables()  # Now, rather than at the first scheduled run.
     with prefect_api("prefect-schedules") as url, reporting_to(url):
         if work_pool:
-            deployment.register(inputs, on, _store_bundle(inputs, backend.account), out, work_pool)
+            bundle = _store_bundle(inputs, backend.account)
+            deployment.register(inputs, on, bundle, out, work_pool)
             say(f"Registered with the work pool {work_pool}.")
         else:
             say(f"Serving it until Ctrl-C. Prefect: {without_password(url).removesuffix('/api')}")

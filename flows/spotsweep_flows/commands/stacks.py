@@ -1,4 +1,4 @@
-"""`deploy`, `push`, `reap` and `destroy`."""
+"""`deploy`, `push`, `reap` and `destroy`: managing the AWS stack."""
 
 import re
 from typing import Annotated, Literal
@@ -17,20 +17,25 @@ from spotsweep_flows.backends.registry import get_backend
 from spotsweep_flows.commands.options import AccountName, Region, StackName, SweepFile
 from spotsweep_flows.ui.console import say
 
+Tags = Annotated[tuple[str, ...], Parameter(help="Tag everything in the stack, as key=value. Repeatable.")]
+Network = Annotated[
+    Literal["public", "private"] | None,
+    Parameter(help="The kind of VPC to make. A private one has no internet, and costs about $44 a month."),
+]
+Subnets = Annotated[str | None, Parameter(help="Your own subnet IDs, separated by commas, in place of a new VPC.")]
+
 
 def deploy(
     *,
     on: AccountName = "aws",
     stack: StackName = "spotsweep",
     region: Region = None,
-    tag: Annotated[tuple[str, ...], Parameter(help="key=value, for everything in the stack. Repeatable.")] = (),
-    network: Annotated[
-        Literal["public", "private"] | None, Parameter(help="private has no internet, and costs about $44 a month.")
-    ] = None,
-    subnets: Annotated[str | None, Parameter(help="Your own, separated by commas, in place of a new VPC.")] = None,
+    tag: Tags = (),
+    network: Network = None,
+    subnets: Subnets = None,
     permissions_boundary: Annotated[str | None, Parameter(help="The ARN of a policy that bounds every role.")] = None,
     data_bucket: Annotated[str | None, Parameter(help="Another bucket that runners may read images from.")] = None,
-    database_port: Annotated[str | None, Parameter(help="Lets workers reach search.storage.")] = None,
+    database_port: Annotated[str | None, Parameter(help="The port on which workers may reach search.storage.")] = None,
     deploy_subject: Annotated[str | None, Parameter(help="The GitHub OIDC subject that may deploy.")] = None,
     run_subject: Annotated[str | None, Parameter(help="The GitHub OIDC subject that may run sweeps.")] = None,
     oidc_provider: Annotated[str | None, Parameter(help="The ARN of GitHub's provider, if the account has it.")] = None,
@@ -50,19 +55,25 @@ def deploy(
         print(stacks.TEMPLATE.read_text(), end="")
         return
     if not re.match(STACK_NAME, stack):
-        raise BadInput("--stack: use a letter, then up to 39 letters, digits and hyphens.")
-    if wrong := [each for each in tag if "=" not in each]:
-        raise BadInput(f"--tag {wrong[0]}: write it as key=value.")
+        raise BadInput(f"--stack {stack}: use a letter, then up to 39 letters, digits and hyphens.")
+    tags = _parse_tags(tag)
     if network and subnets is not None:
         raise BadInput("--network makes a VPC, and --subnets uses yours. Give one of them.")
     parameters = {key: value for key, value in options.items() if value is not None}
     with get_backend(on).account.connect(region) as aws:
         say(f"Deploying {stack} in {aws.region}. That can take a few minutes.")
-        made, has_changed = stacks.deploy(aws, stack, parameters, dict(each.split("=", 1) for each in tag))
+        deployed, has_changed = stacks.deploy(aws, stack, parameters, tags)
     say("Deployed." if has_changed else "Nothing has changed.")
     for key in ("Bucket", "RunnerPolicy", "RunRole", "DeployRole"):
-        if key in made.outputs:
-            say(f"{key}: {made.outputs[key]}")
+        if key in deployed.outputs:
+            say(f"{key}: {deployed.outputs[key]}")
+
+
+def _parse_tags(assignments: tuple[str, ...]) -> dict[str, str]:
+    for assignment in assignments:
+        if "=" not in assignment:
+            raise BadInput(f"--tag {assignment}: write it as key=value.")
+    return dict(assignment.split("=", 1) for assignment in assignments)
 
 
 def push(spec: SweepFile, /, *, on: AccountName = "aws") -> None:
@@ -76,7 +87,7 @@ def push(spec: SweepFile, /, *, on: AccountName = "aws") -> None:
 def reap(*, on: AccountName = "aws", stack: StackName = "spotsweep", region: Region = None) -> None:
     with get_backend(on).account.connect_to_stack(region, stack) as (aws, found):
         removed = reaper.reap(aws, found)
-    say("\n".join(f"Removed {each}." for each in removed) or "Nothing is past its deadline.")
+    say("\n".join(f"Removed {resource}." for resource in removed) or "Nothing is past its deadline.")
 
 
 def destroy(
@@ -87,13 +98,14 @@ def destroy(
     delete_data: Annotated[bool, Parameter(help="Also delete the bucket, with all its sweeps.")] = False,
 ) -> None:
     with get_backend(on).account.connect_to_stack(region, stack) as (aws, found):
-        if running := [each["InstanceId"] for each in reaper.instances(aws, found)]:
+        if running := [instance["InstanceId"] for instance in reaper.instances(aws, found)]:
             raise BadInput(f"{running[0]} is still running. `spotsweep list --on {on}` shows what to cancel.")
         reaper.reap(aws, found, all_volumes=True)
-        if left := volumes_of(aws, found):
-            raise BadInput(f"EC2 has not yet let go of {', '.join(left)}. Try again in a minute.")
+        if volumes := volumes_of(aws, found):
+            raise BadInput(f"EC2 has not yet deleted these volumes: {', '.join(volumes)}. Try again in a minute.")
         stacks.destroy(aws, found, delete_data=delete_data)
-    bucket, key = found.outputs["Bucket"], found.outputs["Key"]
+    bucket = found.outputs["Bucket"]
+    key = found.outputs["Key"]
     if not delete_data:
         say(f"Removed {stack}. Its bucket, {bucket}, and its key ($1 a month) are kept.")
         return

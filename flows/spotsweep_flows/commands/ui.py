@@ -1,4 +1,4 @@
-"""`ui`."""
+"""`ui`: serving the MLflow UI."""
 
 import os
 import subprocess
@@ -17,14 +17,14 @@ def ui(*, port: int = UI_PORT) -> None:
 
 
 def _serve(port: int) -> None:
-    """Until Ctrl-C. The server's chatter goes to a file."""
+    """Run MLflow's server until Ctrl-C. Its output goes to a log file."""
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
     command.append("--uvicorn-opts=--log-level=warning")
     settings = {"MLFLOW_BACKEND_STORE_URI": tracking_uri(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    path = home("mlflow") / "ui.log"
+    log_path = home("mlflow") / "ui.log"
     with (
-        path.open("a") as log,
-        subprocess.Popen(command, stdout=log, stderr=log, cwd=path.parent, env=os.environ | settings) as server,
+        log_path.open("a") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, cwd=log_path.parent, env=os.environ | settings) as server,
     ):
         try:
             server.wait()
@@ -32,4 +32,4 @@ def _serve(port: int) -> None:
             server.terminate()
             server.wait()
             return
-    raise SweepError(f"MLflow's server has ended. If the port is taken, choose another --port. See {path}.")
+    raise SweepError(f"MLflow's server has ended. If the port is taken, choose another --port. See {log_path}.")

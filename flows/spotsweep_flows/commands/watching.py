@@ -13,17 +13,17 @@ from spotsweep.state import keys
 from spotsweep.state.cancel import is_cancelled
 from spotsweep.state.sweep import Sweep, holds_sweep
 from spotsweep.store import read
-from spotsweep_flows.access.presence import has_had_a_run, is_attended
+from spotsweep_flows.access.presence import has_had_a_run, has_local_controller
 from spotsweep_flows.backends.registry import SweepLocation, get_backend, open_sweep
 from spotsweep_flows.commands.options import AccountName, Region, StackName, SweepAddress, Target
 from spotsweep_flows.ui.console import say, show, table, warn
 from spotsweep_flows.ui.display import cloud_line, leaderboard, progress_line, score_of, test_line
-from spotsweep_flows.ui.progress import showing
+from spotsweep_flows.ui.progress import showing_progress
 
 POLL_SECONDS = 2
-GAP_SECONDS = 30  # Between two instances there is a moment with none.
+GAP_SECONDS = 30  # `--follow` waits this long on a stopped sweep, since between two instances none is running.
 
-Follow = Annotated[bool, Parameter(help="Keep watching until it ends.")]
+Follow = Annotated[bool, Parameter(help="Keep watching until the sweep ends.")]
 Locations = Iterator[tuple[str, AbstractContextManager[SweepLocation]]]  # Each with its address, and not yet opened.
 
 
@@ -37,29 +37,42 @@ def status(folder: SweepAddress, /, *, on: AccountName = "aws", follow: Follow =
         sweep = Sweep(location.store)
         if follow:
             _follow(sweep, location)
-        state, trials, result = _state(sweep, location), sweep.trials(), sweep.result()
-        say(f"{sweep.spec.config.name} is {state}: {progress_line(sweep, trials, is_running=state == 'running')}.")
-        show(leaderboard(sweep, trials))
-        winner = next(iter(sweep.ranked(trials, "complete")), None)
-        if result and result.winner and winner and result.winner.number == winner.number:
-            say(test_line(result.winner, result.metric))
-        if cloud := location.spending():
-            say(cloud_line(cloud))
+        _print_status(sweep, location)
+
+
+def _print_status(sweep: Sweep, location: SweepLocation) -> None:
+    state = _state(sweep, location)
+    trials = sweep.trials()
+    result = sweep.result()
+    progress = progress_line(sweep, trials, is_running=state == "running")
+    say(f"{sweep.spec.config.name} is {state}: {progress}.")
+    show(leaderboard(sweep, trials))
+    ranked = sweep.ranked(trials, "complete")
+    if result and result.winner and ranked and result.winner.number == ranked[0].number:
+        say(test_line(result.winner, result.metric))
+    if spending := location.spending():
+        say(cloud_line(spending))
 
 
 def _follow(sweep: Sweep, location: SweepLocation) -> None:
-    with showing(sweep, POLL_SECONDS):
-        quiet = 0
-        while (state := _state(sweep, location)) == "running" or (state == "stopped" and quiet < GAP_SECONDS):
-            quiet = 0 if state == "running" else quiet + POLL_SECONDS
+    with showing_progress(sweep, POLL_SECONDS):
+        stopped_seconds = 0
+        while True:
+            state = _state(sweep, location)
+            if state == "running":
+                stopped_seconds = 0
+            elif state == "stopped" and stopped_seconds < GAP_SECONDS:
+                stopped_seconds += POLL_SECONDS
+            else:
+                return
             time.sleep(POLL_SECONDS)
 
 
 def _early_state(location: SweepLocation) -> str | None:
-    """The state of a sweep whose run has not got as far as writing sweep.json."""
+    """Return the state of a sweep whose run has not yet written sweep.json, or None for any other folder."""
     if holds_sweep(location.store) or not has_had_a_run(location.store):
         return None
-    if is_attended(location.store, location.folder):
+    if has_local_controller(location.store, location.folder):
         return "starting"
     return "cancelled" if is_cancelled(location.store) else None
 
@@ -71,17 +84,18 @@ def _state(sweep: Sweep, location: SweepLocation) -> str:
         return "finished" if has_a_model else "failed"
     if sweep.is_cancelled():
         return "cancelled"
-    return (
-        "running"
-        if is_attended(location.store, location.folder) or ((cloud := location.spending()) and cloud.running)
-        else "stopped"
-    )
+    if has_local_controller(location.store, location.folder):
+        return "running"
+    spending = location.spending()
+    return "running" if spending and spending.running else "stopped"
 
 
 def logs(folder: SweepAddress, /, *, on: AccountName = "aws") -> None:
     with open_sweep(folder, on) as location:
-        for key in Sweep(location.store).store.list(keys.LOGS):
-            say(f"== {key}\n{read(location.store, key).decode(errors='relocation').expandtabs().rstrip()}")
+        sweep = Sweep(location.store)
+        for key in sweep.store.list(keys.LOGS):
+            text = read(location.store, key).decode(errors="replace")
+            say(f"== {key}\n{text.expandtabs().rstrip()}")
 
 
 def list_sweeps(*, on: Target = "local", stack: StackName = "spotsweep", region: Region = None) -> None:
@@ -104,14 +118,22 @@ def list_sweeps(*, on: Target = "local", stack: StackName = "spotsweep", region:
 
 
 def _under_runs() -> Locations:
-    files = (file for name in (keys.METADATA, keys.POINTER, keys.LOCK) for file in Path("runs").rglob(name))
-    for folder in sorted({str(file.parent) for file in files}):
+    """Yield each folder under runs/ that a run has used."""
+    folders: set[str] = set()
+    for name in (keys.METADATA, keys.POINTER, keys.LOCK):
+        folders.update(str(file.parent) for file in Path("runs").rglob(name))
+    for folder in sorted(folders):
         yield folder, open_sweep(folder)
 
 
 def _row(address: str, location: SweepLocation) -> list[str]:
-    sweep, cloud = Sweep(location.store), location.spending()
-    trials, total = sweep.trials(), len(sweep.spec.plan)
-    best = "".join(map(score_of, sweep.ranked(trials, "complete")[:1]))
-    cost = f"${cloud.cost_usd:.2f}" if cloud else ""
-    return [address, _state(sweep, location), f"{total - len(sweep.unfinished(trials))}/{total}", best, cost]
+    sweep = Sweep(location.store)
+    spending = location.spending()
+    trials = sweep.trials()
+    total = len(sweep.spec.plan)
+    ranked = sweep.ranked(trials, "complete")
+    best = score_of(ranked[0]) if ranked else ""
+    cost = f"${spending.cost_usd:.2f}" if spending else ""
+    state = _state(sweep, location)
+    done = total - len(sweep.unfinished(trials))
+    return [address, state, f"{done}/{total}", best, cost]

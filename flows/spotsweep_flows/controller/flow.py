@@ -16,13 +16,18 @@ from spotsweep_flows.ui.display import summary
 
 
 def run_flow(request: RunRequest, sweep: Sweep, fleet: Fleet, tracker: Tracker) -> SweepResult:
+    """Take the sweep from its preparations to its published result, with each step shown as a task in Prefect."""
+
     def steps() -> SweepResult:
         control(sweep, fleet, as_task, request.check_folder)
-        copy = request.results
-        result, files = as_task("evaluate", lambda: save_outputs(sweep, request.backend.spending(sweep.store), copy))
+        local_copy = request.results
+        result, files = as_task(
+            "evaluate", lambda: save_outputs(sweep, request.backend.spending(sweep.store), local_copy)
+        )
         retry_failed_test(sweep)
-        links = result.mlflow = as_task("publish to MLflow", lambda: tracker.finish(result, files))
-        save_result(sweep, copy, result)
+        links = as_task("publish to MLflow", lambda: tracker.finish(result, files))
+        result.mlflow = links
+        save_result(sweep, local_copy, result)
         if result.error:
             raise SweepError(result.error)
         has_finished = result.status == "finished" and not sweep.is_cancelled()
@@ -42,7 +47,7 @@ def _promote(request: RunRequest, sweep: Sweep, model_uri: str) -> None:
 
 
 def _markdown(sweep: Sweep, result: SweepResult, links: MlflowLinks) -> str:
-    """The user's text goes in an indented block, where nothing is markup."""
+    """Summarize the result for Prefect. The user's text goes in an indented block, where nothing is markup."""
     text = summary(sweep.spec.config.name, result).replace("\n", "\n    ")
     hint = "" if links.tracking_uri.startswith("http") else " (after `spotsweep ui`)"
     return f"    {text}\n\n[The run in MLflow]({links.url}){hint}\n"

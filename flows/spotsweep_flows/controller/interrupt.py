@@ -9,27 +9,30 @@ POLL_SECONDS = 3
 
 
 class Cancelled(BaseException):
-    """Like KeyboardInterrupt, it passes through the error handling of whatever it interrupts."""
+    """The sweep was cancelled. Like KeyboardInterrupt, this passes through the error handling of what it interrupts."""
 
 
 @contextmanager
 def interruptible(is_cancelled: Callable[[], bool]) -> Iterator[None]:
-    """Raise Cancelled inside a long block. Only the main thread takes signals, so in another it runs to its end."""
+    """Raise Cancelled inside the block once `is_cancelled` is true.
+
+    Only the main thread takes signals, so in any other thread the block runs to its end.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    seen = threading.Event()
+    cancel_seen = threading.Event()
     ended = threading.Event()
 
     def watch(thread: int) -> None:
         while not ended.wait(POLL_SECONDS):
             with suppress(Exception):  # The block's own work reports what is wrong with the store.
                 if is_cancelled():
-                    seen.set()
-                    signal.pthread_kill(thread, signal.SIGURG)  # A process ignores this one if it comes late.
+                    cancel_seen.set()
+                    signal.pthread_kill(thread, signal.SIGURG)  # If it comes late, SIGURG is ignored by default.
 
     def interrupt(*_: object) -> None:
-        if seen.is_set() and not ended.is_set():
+        if cancel_seen.is_set() and not ended.is_set():
             ended.set()
             raise Cancelled
 

@@ -13,26 +13,33 @@ from spotsweep_flows.inputs import Inputs
 from spotsweep_flows.ui.console import warn
 from spotsweep_flows.ui.display import summary
 
-FIELDS = {"status", "best", "cloud", "mlflow"}  # Of result.json.
+FIELDS = {"status", "best", "cloud", "mlflow"}  # The fields of result.json that are posted.
 
 
 @contextmanager
 def notifying(inputs: Inputs) -> Iterator[Callable[[SweepResult], None]]:
-    """Posts a failure by itself. Call what it yields with any other result."""
-    name, variable, url = inputs.config.name, inputs.config.notify.webhook_env, inputs.webhook_url
+    """Yield a function that posts a result. If the block raises, the failure or cancellation is posted instead."""
+    name = inputs.config.name
+    variable = inputs.config.notify.webhook_env
+    url = inputs.webhook_url
 
     def post(text: str, **fields: Any) -> None:
+        if not url:
+            return
         # Slack and its like read `text`, in which < and & are markup.
         body = {"text": text.replace("&", "&amp;").replace("<", "&lt;"), "name": name, **fields}
         try:
-            if url:
-                request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-                urllib.request.urlopen(request, timeout=10).close()
+            request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+            urllib.request.urlopen(request, timeout=10).close()
         except Exception as error:
-            warn(f"The webhook in {variable} could not be called: {getattr(error, 'code', type(error).__name__)}.")
+            cause = getattr(error, "code", type(error).__name__)
+            warn(f"The webhook in {variable} could not be called: {cause}.")
+
+    def post_result(result: SweepResult) -> None:
+        post(summary(name, result), **result.model_dump(mode="json", include=FIELDS))
 
     try:
-        yield lambda result: post(summary(name, result), **result.model_dump(mode="json", include=FIELDS))
+        yield post_result
     except Refused:
         raise
     except Exception as error:

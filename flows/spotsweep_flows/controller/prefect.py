@@ -17,23 +17,29 @@ from prefect.states import Cancelled, Completed, Failed, State
 
 from spotsweep.errors import first_line
 from spotsweep.state.result import SweepResult
-from spotsweep_flows.ui.console import overheard_by, warn
+from spotsweep_flows.ui.console import copying_output_to, warn
 
 CANCEL_POLL_SECONDS = 2
-ENDINGS = {"cancelled": Cancelled, "failed": Failed}
+FINAL_STATES = {"cancelled": Cancelled, "failed": Failed}  # By the sweep's status. Any other ends as Completed.
 T = TypeVar("T")
 
 
 def as_flow(name: str, work: Callable[[], SweepResult], on_cancel: Callable[[], None]) -> SweepResult:
-    """It has no parameters, because Prefect would store them, and ours hold connections and secrets."""
+    """Do `work` as a Prefect flow run, and call `on_cancel` if that run is cancelled in Prefect.
+
+    The flow has no parameters, because Prefect would store them, and ours hold connections and secrets.
+    """
     once = Once(work)
 
     @flow(name="spotsweep", flow_run_name=name, persist_result=False)
     def recorded() -> State:
-        with _attending(on_cancel) as is_cancelled:
+        with _linked_to_flow_run(on_cancel) as is_cancelled:
             status = once().status
             # Prefect lets a run that is being cancelled end in no other state, however late the request came.
-            return ENDINGS.get("cancelled" if is_cancelled() else status, Completed)()
+            if is_cancelled():
+                status = "cancelled"
+            final_state = FINAL_STATES.get(status, Completed)
+            return final_state()
 
     with despite_an_outage():
         recorded(return_state=True)
@@ -41,6 +47,7 @@ def as_flow(name: str, work: Callable[[], SweepResult], on_cancel: Callable[[], 
 
 
 def as_task(name: str, work: Callable[[], T]) -> T:
+    """Do `work` as a Prefect task run, or directly if Prefect does not answer."""
     once = Once(work)
 
     @task(name=name, cache_policy=NO_CACHE, persist_result=False)
@@ -53,22 +60,24 @@ def as_task(name: str, work: Callable[[], T]) -> T:
 
 
 class Once(Generic[T]):
-    """The first call does the work, be it Prefect's or ours. A later one returns or raises the same."""
+    """Does the work on the first call, be that Prefect's or ours. Later calls return or raise what the first did."""
 
     def __init__(self, work: Callable[[], T]) -> None:
-        self._work, self._outcome = work, Future[T]()
+        self._work = work
+        self._outcome = Future[T]()
 
     def __call__(self) -> T:
         if not self._outcome.done():
             try:
                 self._outcome.set_result(self._work())
-            except BaseException as error:  # Ctrl-C too: Prefect's own error may take its place.
+            except BaseException as error:  # Ctrl-C too, since Prefect may replace it with an error of its own.
                 self._outcome.set_exception(error)
         return self._outcome.result()
 
 
 @contextmanager
 def despite_an_outage() -> Iterator[None]:
+    """Turn a failure to reach Prefect's server into a warning."""
     try:
         yield
     except httpx.HTTPError as error:
@@ -76,17 +85,22 @@ def despite_an_outage() -> Iterator[None]:
 
 
 @contextmanager
-def _attending(on_cancel: Callable[[], None]) -> Iterator[Callable[[], bool]]:
-    """Copy what is said to the run's log, and watch for a cancel: Prefect itself acts only on a deployment's."""
+def _linked_to_flow_run(on_cancel: Callable[[], None]) -> Iterator[Callable[[], bool]]:
+    """Copy our output to the flow run's log, and yield a function that says whether Prefect has cancelled the run.
+
+    Prefect itself stops only the runs of a deployment, so a thread polls for a cancellation and calls `on_cancel`.
+    """
     run = FlowRunContext.get()
     assert run and run.flow_run
-    name, context, ending = run.flow_run.id, copy_context(), threading.Event()
+    run_id = run.flow_run.id
+    context = copy_context()
+    ending = threading.Event()
     client: Any = run.client
     logger = logging.getLogger("prefect.extra.spotsweep")  # A run's own logger would print each line again.
 
     def is_cancelled() -> bool:
         with suppress(Exception):
-            return client.read_flow_run(name).state_type in (StateType.CANCELLING, StateType.CANCELLED)
+            return client.read_flow_run(run_id).state_type in (StateType.CANCELLING, StateType.CANCELLED)
         return False
 
     def watch() -> None:
@@ -98,7 +112,7 @@ def _attending(on_cancel: Callable[[], None]) -> Iterator[Callable[[], bool]]:
 
     threading.Thread(target=watch, daemon=True).start()
     try:
-        with overheard_by(lambda text: context.copy().run(logger.info, text)):
+        with copying_output_to(lambda text: context.copy().run(logger.info, text)):
             yield is_cancelled
     finally:
         ending.set()

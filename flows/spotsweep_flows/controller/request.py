@@ -21,16 +21,18 @@ from spotsweep_flows.ui.console import say
 
 @dataclass(frozen=True)
 class RunRequest:
+    """Says which sweep a run is to train, on which backend, and in which folder."""
+
     inputs: Inputs
     backend: Backend
     folder: Path  # The sweep folder; or, when that is in S3, where its results are copied.
-    address: str | None = None  # In S3. Unless it is given, a cloud sweep gets a new one.
+    address: str | None = None  # The sweep's s3:// address. Unless it is given, a cloud sweep gets a new one.
     promote: bool = False
     started: float = field(default_factory=time.time)  # A cancel from then on is meant for this run.
 
     @classmethod
     def of(cls, inputs: Inputs, backend: Backend, out: str | None, promote: bool = False) -> Self:
-        """`out` is what `--out` takes: a folder, an s3:// address, or nothing."""
+        """Make a request from what `--out` takes: a folder, an s3:// address, or nothing."""
         if not out:
             return cls(inputs, backend, _default_folder(inputs.config.name, backend), promote=promote)
         if not out.startswith("s3://"):
@@ -49,10 +51,10 @@ class RunRequest:
     @contextmanager
     def connect(self, lock: int) -> Iterator[Connection]:
         """Connect to the backend. If the sweep lives in S3, leave a pointer to it in the local folder."""
-        held = _held_sweep(self.folder)
-        address = self.address or (held.url if held else None)
-        if held and (held.on != _recorded_name(self.backend, address) or held.url not in (None, address)):
-            raise Refused(f"{self.folder} holds a sweep that runs --on {held.on}. Choose another --out.")
+        existing = _existing_sweep(self.folder)
+        address = self.address or (existing.url if existing else None)
+        if existing and (existing.on != _recorded_name(self.backend, address) or existing.url not in (None, address)):
+            raise Refused(f"{self.folder} holds a sweep that runs --on {existing.on}. Choose another --out.")
         with self.backend.connect(self.inputs, self.results, address, lock) as connection:
             if connection.store is not self.results:
                 announce(connection.store, self.results)
@@ -61,20 +63,25 @@ class RunRequest:
             yield connection
 
 
-def _held_sweep(folder: Path) -> Pointer | None:
-    """Where the sweep that a folder already holds runs, if it holds one."""
+def _existing_sweep(folder: Path) -> Pointer | None:
+    """Return the backend and the address of the sweep that the folder already holds, if it holds one."""
     store = FolderStore(folder)
-    return read_pointer(store) or (Pointer("local", None, None) if holds_sweep(store) else None)
+    if pointer := read_pointer(store):
+        return pointer
+    return Pointer("local", None, None) if holds_sweep(store) else None
 
 
 def _recorded_name(backend: Backend, address: str | None) -> str:
-    return backend.name if address else backend.disk_name or backend.name
+    """Return the backend name that `_existing_sweep` would give for a sweep that this backend had run."""
+    if address:
+        return backend.name
+    return backend.disk_name or backend.name
 
 
 def _default_folder(name: str, backend: Backend) -> Path:
-    """runs/<name>, unless that holds the sweep as it ran somewhere else, such as its rehearsal."""
+    """Return runs/<name>, or runs/<name>-<backend> if the first holds another backend's sweep, such as a rehearsal."""
     usual = Path("runs", name)
-    other = Path("runs", f"{name}-{backend.name}")
-    held = _held_sweep(usual)
-    is_taken = held is not None and held.on != _recorded_name(backend, None)
-    return other if is_taken or other.exists() else usual
+    alternative = Path("runs", f"{name}-{backend.name}")
+    existing = _existing_sweep(usual)
+    is_taken = existing is not None and existing.on != _recorded_name(backend, None)
+    return alternative if is_taken or alternative.exists() else usual

@@ -19,13 +19,16 @@ from spotsweep_flows.controller.request import RunRequest
 from spotsweep_flows.servers.prefect_client import prefect_api, reporting_to
 from spotsweep_flows.ui.console import say, show
 from spotsweep_flows.ui.display import describe_data, leaderboard, result_lines
-from spotsweep_flows.ui.progress import showing
+from spotsweep_flows.ui.progress import showing_progress
 
 CANCELLED = "The sweep was cancelled. Run the same command again to resume it."
 
 
 def run_sweep(request: RunRequest, on_open: Callable[[], None] = lambda: None) -> SweepResult:
-    """Returns result.json, unless every trial has failed. `on_open` is called once `cancel` can find the sweep."""
+    """Run or resume a sweep, and return its result. Raise if no trial was completed.
+
+    `on_open` is called as soon as `spotsweep cancel` can find the sweep.
+    """
     try:
         return _run(request, on_open)
     except Cancelled:
@@ -45,19 +48,20 @@ def _run(request: RunRequest, on_open: Callable[[], None]) -> SweepResult:
         stack.callback(fleet.stop)
         tracker = Tracker(sweep, say)
         try:
-            with showing(sweep, request.backend.poll_seconds, keep_summary=True), reporting_to(prefect_url):
+            with showing_progress(sweep, request.backend.poll_seconds, keep_summary=True), reporting_to(prefect_url):
                 from spotsweep_flows.controller.flow import run_flow
 
                 result = run_flow(request, sweep, fleet, tracker)
         except BaseException as error:
             tracker.abandon("failed" if isinstance(error, Exception) else "stopped")
             raise
-        _sign_off(request, sweep, result)
+        _conclude(request, sweep, result)
         notify(result)
     return result
 
 
 def _begin(request: RunRequest, connection: Connection) -> Sweep:
+    """Prepare the data, and create the sweep in its folder or reopen the one that is there."""
     inputs = request.inputs
     store = connection.store
     cancels = CancelWatch(store, request.results, request.started)
@@ -80,11 +84,13 @@ def _begin(request: RunRequest, connection: Connection) -> Sweep:
     if warning := sweep.metadata.objective.too_few_images(sweep.metadata.data):
         say(warning)
     cancels.settle()  # Only now, so that a run which is refused leaves a cancelled sweep cancelled.
-    say(f"{'Starting' if is_new else 'Resuming'} {inputs.config.name}: {sweep.progress(sweep.trials())}.")
+    verb = "Starting" if is_new else "Resuming"
+    say(f"{verb} {inputs.config.name}: {sweep.progress(sweep.trials())}.")
     return sweep
 
 
-def _sign_off(request: RunRequest, sweep: Sweep, result: SweepResult) -> None:
+def _conclude(request: RunRequest, sweep: Sweep, result: SweepResult) -> None:
+    """Print the outcome and what to do next, and remove the scratch files of a finished sweep."""
     show(leaderboard(sweep, sweep.trials()))
     for line in result_lines(result):
         say(line)
@@ -96,9 +102,11 @@ def _sign_off(request: RunRequest, sweep: Sweep, result: SweepResult) -> None:
     if result.winner:
         say(f"Report: {request.folder / keys.REPORT}")
     if result.mlflow:
-        say(f"MLflow: {'run `spotsweep ui`' if is_own() else result.mlflow.tracking_uri}")
+        say("MLflow: run `spotsweep ui`" if is_own() else f"MLflow: {result.mlflow.tracking_uri}")
     if result.status == "budget":
-        limit = "cloud.max_cost_usd or cloud.max_hours" if result.cloud else "search.max_minutes"
-        say(f"Stopped by {limit}. To go on, {'raise it and ' * bool(result.cloud)}run the same command again.")
+        if result.cloud:
+            say("Stopped by cloud.max_cost_usd or cloud.max_hours. To go on, raise it and run the same command again.")
+        else:
+            say("Stopped by search.max_minutes. To go on, run the same command again.")
     if result.status == "cancelled":
         say(CANCELLED)

@@ -1,4 +1,4 @@
-"""The controller's loop: prepare the machines, then supervise them until they have nothing more to do."""
+"""The controller's loop: prepare the fleet, then supervise its workers until they have nothing more to do."""
 
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -11,7 +11,7 @@ from spotsweep.state.sweep import Sweep
 from spotsweep_flows.backends.base import Fleet, Tasks
 from spotsweep_flows.controller.interrupt import Cancelled, interruptible
 
-RunTask = Callable[[str, Callable[[], None]], None]  # From a task's name and its work.
+RunTask = Callable[[str, Callable[[], None]], None]  # Runs a task, given its name and its work.
 
 
 def control(sweep: Sweep, fleet: Fleet, run_task: RunTask, check: Callable[[], None]) -> None:
@@ -35,12 +35,12 @@ def _unless_cancelled(sweep: Sweep, preparation: Callable[[], None]) -> None:
 
 
 def _supervise(supervisors: Tasks, fleet: Fleet, run_task: RunTask, check: Callable[[], None]) -> None:
-    """Whatever ends the wait, be it an error, Ctrl-C or a crash in Prefect, the machines are stopped."""
+    """Run the supervisors together. If an error, Ctrl-C or a crash in Prefect ends the wait, stop the fleet."""
     with ThreadPoolExecutor(len(supervisors)) as threads:
         try:
-            left = {threads.submit(copy_context().run, run_task, name, work) for name, work in supervisors.items()}
-            while left:  # Prefect's exceptions cannot break into a wait that has no timeout.
-                done, left = wait(left, timeout=1, return_when=FIRST_EXCEPTION)
+            running = {threads.submit(copy_context().run, run_task, name, work) for name, work in supervisors.items()}
+            while running:  # Prefect's exceptions cannot break into a wait that has no timeout.
+                done, running = wait(running, timeout=1, return_when=FIRST_EXCEPTION)
                 check()
                 for future in done:
                     future.result()

@@ -17,10 +17,13 @@ ENTRY_POINT = "spotsweep_flows.firing.firing"
 
 
 def serve(inputs: Inputs, on: str, out: Path) -> None:
-    prefect.serve(_deployment(inputs, on, str(inputs.path.resolve()), out, None), print_starting_message=False)
+    """Run the schedule from this process, until it is interrupted."""
+    deployment = _deployment(inputs, on, str(inputs.path.resolve()), out, work_pool=None)
+    prefect.serve(deployment, print_starting_message=False)
 
 
 def register(inputs: Inputs, on: str, bundle: str, out: Path | None, work_pool: str) -> None:
+    """Hand the schedule to a work pool. `bundle` is the s3:// folder that holds the sweep file and the user's code."""
     with prefect.get_client(sync_client=True) as client:
         try:
             client.read_work_pool(work_pool)

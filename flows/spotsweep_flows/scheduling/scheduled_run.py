@@ -24,7 +24,7 @@ from spotsweep_flows.ui.console import warn
 
 PLACEMENTS = "placements.json"  # The split of every image that a schedule has seen.
 
-# The names of format 1 include these keys even at their defaults. Never add to them.
+# In format 1, a sweep's name depends on these keys even when they are at their defaults. Never add to them.
 FORMAT_1_KEYS = {
     "data": "image_size fit val_fraction test_fraction split_seed group_by image_column label_column balance positive",
     "model": "name depth width activation pretrained freeze",
@@ -39,7 +39,7 @@ FORMAT_1_KEYS = {
 
 @flow(name="spotsweep-schedule", persist_result=False)
 def scheduled_run(spec: str, on: BackendName, out: str | None, stack: str) -> None:
-    """When neither the data nor the settings have changed, the sweep is found finished, and nothing trains."""
+    """Run the sweep. If neither its data nor its settings have changed, it is already finished, and nothing trains."""
     try:
         _run(spec, on, out, stack)
     except Exception as error:
@@ -57,31 +57,37 @@ def _run(spec: str, on: BackendName, out: str | None, stack: str) -> None:
     with ExitStack() as resources:
         with notifying(inputs):
             open_shared = resources.enter_context(backend.shared_root(inputs.config))
-            _keep_earlier_splits(inputs, open_shared(f"schedules/{name}") if open_shared else FolderStore(folder))
+            schedule_store = open_shared(f"schedules/{name}") if open_shared else FolderStore(folder)
+            _keep_earlier_splits(inputs, schedule_store)
         sweep_name = f"{name}-{_identity(inputs)[:10]}"
         address = open_shared(f"sweeps/{sweep_name}").url if open_shared else None
-        result = run_sweep(RunRequest(inputs, backend, folder / sweep_name, address, promote=True, started=started))
+        request = RunRequest(inputs, backend, folder / sweep_name, address, promote=True, started=started)
+        result = run_sweep(request)
     if result.status != "finished":
         raise SweepError(f"The sweep ended as {result.status}.")
 
 
 def _keep_earlier_splits(inputs: Inputs, store: Store) -> None:
     """Leave each image in the split that an earlier run gave it, and record those of the new images."""
-    placed = json.loads(store.get(PLACEMENTS) or '{"splits": {}}')["splits"]
-    inputs.keep_placements(placed)
-    store.put(PLACEMENTS, json.dumps({"format": 1, "splits": placed | inputs.data.manifest.placements()}).encode())
+    earlier = json.loads(store.get(PLACEMENTS) or '{"splits": {}}')["splits"]
+    inputs.keep_placements(earlier)
+    record = {"format": 1, "splits": earlier | inputs.data.manifest.placements()}
+    store.put(PLACEMENTS, json.dumps(record).encode())
 
 
 def _identity(inputs: Inputs) -> str:
-    """It must be the same in every later version, or a schedule would train again for nothing."""
+    """Hash the settings, the code and the data. If a later version hashes differently, schedules retrain needlessly."""
     return digest(naming_settings(inputs.spec.identity), len(inputs.spec.plan), inputs.code, inputs.data.summary.hash)
 
 
 def naming_settings(identity: dict[str, Any]) -> dict[str, Any]:
-    """A sweep's identity without the newer keys that it leaves at their defaults."""
-    always = {"seed", *(f"{section}.{key}" for section, keys in FORMAT_1_KEYS.items() for key in keys.split())}
-    defaults = flatten(Config.model_validate({"data": {"source": "digits"}}).model_dump(mode="json"))
-    newer_defaults = {key: value for key, value in defaults.items() if key not in always}
+    """Return a sweep's identity without the keys that are newer than format 1 and are left at their defaults."""
+    always_included = {"seed"}
+    for section, names in FORMAT_1_KEYS.items():
+        always_included.update(f"{section}.{name}" for name in names.split())
+    default_config = Config.model_validate({"data": {"source": "digits"}})
+    defaults = flatten(default_config.model_dump(mode="json"))
+    newer_defaults = {key: value for key, value in defaults.items() if key not in always_included}
     settings = {key: value for key, value in identity.items() if (key, value) not in newer_defaults.items()}
     if not {"train.choice", "train.cuda_graph.choice"} & settings.keys():
         settings["train.cuda_graph"] = False  # It changes no weights, but format 1 made it part of the name.

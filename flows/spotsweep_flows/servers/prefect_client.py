@@ -16,7 +16,7 @@ BOOT_SECONDS = 300
 
 
 def quieten_prefect() -> None:
-    """For a command. A program that calls us keeps Prefect as it has set it up."""
+    """Silence Prefect's logging. Only commands call this: a program that uses the Python API keeps its own setup."""
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
     if not os.environ.get("PREFECT_API_URL"):
@@ -25,7 +25,7 @@ def quieten_prefect() -> None:
 
 @contextmanager
 def prefect_api(kind: str = "prefect") -> Iterator[str]:
-    """The URL of the API. A server of our own boots in the background."""
+    """Yield the URL of Prefect's API. Unless the user has set one, a server of our own boots in the background."""
     os.environ.update(NO_TELEMETRY | os.environ)
     if url := os.environ.get("PREFECT_API_URL"):
         yield url
@@ -37,6 +37,7 @@ def prefect_api(kind: str = "prefect") -> Iterator[str]:
 
 @contextmanager
 def reporting_to(url: str) -> Iterator[None]:
+    """Make the block's flows report to this server, and send their queued events and logs when the block ends."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
     from prefect.settings import PREFECT_API_URL, temporary_settings
@@ -49,14 +50,19 @@ def reporting_to(url: str) -> Iterator[None]:
         try:
             yield
         finally:
-            with ThreadPoolExecutor(2) as threads:  # In a notebook's own thread, these would only give coroutines.
+            with ThreadPoolExecutor(2) as threads:  # In a notebook's thread, `drain_all` would only return a coroutine.
                 for queue in (EventsWorker, APILogWorker):
                     threads.submit(queue.drain_all, timeout=1 if sys.exception() else 5)
 
 
 def _bypass_proxies() -> None:
-    """Prefect's client would send even loopback to one. Any variable hides macOS's own, so those are copied too."""
-    if (proxies := urllib.request.getproxies()) and not {"*", "127.0.0.1"} & set(proxies.get("no", "").split(",")):
+    """Exempt loopback from the proxies, which Prefect's client would otherwise use even for that.
+
+    Setting any proxy variable hides macOS's system proxies, so those are copied into the environment too.
+    """
+    proxies = urllib.request.getproxies()
+    exempt_hosts = proxies.get("no", "").split(",")
+    if proxies and "*" not in exempt_hosts and "127.0.0.1" not in exempt_hosts:
         proxies["no"] = f"{proxies.get('no', '')},127.0.0.1".lstrip(",")
         os.environ.update({f"{scheme}_proxy": value for scheme, value in proxies.items()})
 
@@ -68,7 +74,8 @@ def _check_answers(url: str) -> None:
         with get_client(sync_client=True) as client:
             client.read_flow_runs(limit=1)  # Unlike its health check, this needs the login.
     except Exception as error:
-        is_refused = getattr(getattr(error, "response", None), "status_code", None) in (401, 403)
+        response = getattr(error, "response", None)
+        is_refused = getattr(response, "status_code", None) in (401, 403)
         advice = "Set PREFECT_API_KEY or PREFECT_API_AUTH_STRING." if is_refused else "Start it, or unset the variable."
         raise SweepError(f"PREFECT_API_URL: {url} does not answer ({first_line(error)}). {advice}") from None
 

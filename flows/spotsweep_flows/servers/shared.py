@@ -16,7 +16,7 @@ from spotsweep.filesystem import holding, is_held
 
 @contextmanager
 def service(kind: str, folder: Path) -> Iterator[str]:
-    """The server's URL. It takes connections at once, and answers them when it has booted."""
+    """Start the server unless it is running, and yield its URL. It accepts at once, and answers when it has booted."""
     folder.mkdir(parents=True, exist_ok=True)
     process = None
     try:
@@ -33,8 +33,8 @@ def service(kind: str, folder: Path) -> Iterator[str]:
 
 
 def up_since(folder: Path) -> float:
-    """When the server started; infinity if none is running."""
-    with holding(folder / "start.lock"):  # Or looking would keep another command from starting it.
+    """Return the time at which the server started, or infinity if none is running."""
+    with holding(folder / "start.lock"):  # Otherwise testing alive.lock could keep another command from starting it.
         return (folder / "url").stat().st_mtime if is_held(folder / "alive.lock") else math.inf
 
 
@@ -53,6 +53,7 @@ def _start(kind: str, folder: Path, alive: int) -> subprocess.Popen[bytes]:
 
 
 def _end_when_unused(folder: Path) -> None:
+    """Kill the server's process group as soon as no command holds users.lock."""
     with holding(folder / "users.lock"):
         os.killpg(0, signal.SIGKILL)
 

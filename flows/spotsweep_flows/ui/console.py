@@ -17,7 +17,8 @@ if not console.is_terminal:
 
 
 def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
+    """Escape the characters that cannot be printed, except for newlines."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
 def say(text: str, where: Console = console) -> None:
@@ -31,7 +32,8 @@ def warn(text: str) -> None:
 
 
 @contextmanager
-def overheard_by(listener: Callable[[str], None]) -> Iterator[None]:
+def copying_output_to(listener: Callable[[str], None]) -> Iterator[None]:
+    """Pass `listener` the text of every `say` and `warn` during the block."""
     _listeners.append(listener)
     try:
         yield
@@ -40,18 +42,18 @@ def overheard_by(listener: Callable[[str], None]) -> Iterator[None]:
 
 
 @contextmanager
-def counting(what: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal; otherwise a line every ten seconds."""
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Yield a function of (done, total) that draws a bar on a terminal, or else prints a line every ten seconds."""
     said_at = time.monotonic()
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
-        task = bar.add_task(what, visible=False)
+        task = bar.add_task(label, visible=False)
 
         def progress(done: int, total: int) -> None:
             nonlocal said_at
             bar.update(task, completed=done, total=total, visible=True)
             if not errors.is_terminal and time.monotonic() > said_at + 10:
                 said_at = time.monotonic()
-                warn(f"{what}: {done:,} of {total:,}")
+                warn(f"{label}: {done:,} of {total:,}")
 
         yield progress
 
@@ -64,8 +66,9 @@ def show(renderable: RenderableType) -> None:
             say("".join(segment.text for segment in line).rstrip())
 
 
-def table(header: list[str], rows: list[list[Any]]) -> Table:
-    built = Table(*header, box=None, pad_edge=False)
+def table(columns: list[str], rows: list[list[Any]]) -> Table:
+    built = Table(*columns, box=None, pad_edge=False)
     for row in rows:
-        built.add_row(*(printable(str(cell)) for cell in row))
+        cells = [printable(str(cell)) for cell in row]
+        built.add_row(*cells)
     return built

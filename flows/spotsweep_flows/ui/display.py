@@ -1,4 +1,4 @@
-"""Data, trials and results in words."""
+"""Describing data, trials and results to the user."""
 
 from collections.abc import Iterator
 
@@ -11,6 +11,8 @@ from spotsweep.state.result import Spending, SweepResult, Winner
 from spotsweep.state.sweep import Sweep
 from spotsweep_flows.ui.console import say, show, table
 
+MAX_CLASSES_SHOWN = 30
+MAX_SKIPPED_SHOWN = 10
 ENDINGS = {
     "finished": "has finished",
     "budget": "was stopped by its budget",
@@ -24,26 +26,37 @@ def describe_data(data: DataSummary, *, by_class: bool = False) -> None:
     kind = "grey" if data.channels == 1 else "colour"
     say(f"{len(data.classes)} classes; {totals} images at {data.size[0]}x{data.size[1]}, {kind}.")
     if by_class:
-        rows = [[name, *(counts[index] for counts in data.counts.values())] for index, name in enumerate(data.classes)]
-        show(table(["class", *data.counts], rows[:30] + [[f"and {len(rows) - 30} more"]] * (len(rows) > 30)))
+        show(_class_table(data))
     if data.is_imbalanced:
         ratio = max(data.counts["train"]) / min(data.counts["train"])
         say(f"The largest class has {ratio:.0f} times the images of the smallest.")
     for note in data.notes:
         say(note)
-    for name, reason in data.skipped[:10]:
+    for name, reason in data.skipped[:MAX_SKIPPED_SHOWN]:
         say(f"Skipped {name}: {reason}.")
-    if len(data.skipped) > 10:
-        say(f"Skipped {len(data.skipped) - 10:,} more; `spotsweep check --json` lists them all.")
+    if len(data.skipped) > MAX_SKIPPED_SHOWN:
+        say(f"Skipped {len(data.skipped) - MAX_SKIPPED_SHOWN:,} more; `spotsweep check --json` lists them all.")
+
+
+def _class_table(data: DataSummary) -> RenderableType:
+    rows = []
+    for index, name in enumerate(data.classes[:MAX_CLASSES_SHOWN]):
+        counts_by_split = [counts[index] for counts in data.counts.values()]
+        rows.append([name, *counts_by_split])
+    if len(data.classes) > MAX_CLASSES_SHOWN:
+        rows.append([f"and {len(data.classes) - MAX_CLASSES_SHOWN} more"])
+    return table(["class", *data.counts], rows)
 
 
 def leaderboard(sweep: Sweep, trials: dict[int, Trial], rows: int = 10) -> RenderableType:
+    """Tabulate up to `rows` trials that have ended, best first, and then up to `rows` that are running."""
     running = [trial for trial in trials.values() if trial.state == "running"]
-    wrecked = [trial for trial in trials.values() if trial.error]
-    shown = (sweep.ranked(trials, "complete") + sweep.ranked(trials, "pruned") + wrecked)[:rows] + running[:rows]
-    header = ["trial", "state", f"val {sweep.metadata.objective.metric}", "epochs", "settings"]
-    lines = [[t.number, t.state, score_of(t), t.epochs, describe(t.params)] for t in shown]
-    return Group(table(header, lines)) if lines else Group()
+    failed = [trial for trial in trials.values() if trial.error]
+    ended = sweep.ranked(trials, "complete") + sweep.ranked(trials, "pruned") + failed
+    shown = ended[:rows] + running[:rows]
+    columns = ["trial", "state", f"val {sweep.metadata.objective.metric}", "epochs", "settings"]
+    lines = [[trial.number, trial.state, score_of(trial), trial.epochs, describe(trial.params)] for trial in shown]
+    return Group(table(columns, lines)) if lines else Group()
 
 
 def score_of(trial: Trial) -> str:
@@ -51,22 +64,30 @@ def score_of(trial: Trial) -> str:
 
 
 def progress_line(sweep: Sweep, trials: dict[int, Trial], *, is_running: bool) -> str:
-    line, left = sweep.progress(trials), sweep.unfinished(trials)
-    if is_running and not left:
+    line = sweep.progress(trials)
+    unfinished = sweep.unfinished(trials)
+    if not is_running:
+        return line
+    if not unfinished:
         return f"{line}; testing the winner"
-    seconds = _seconds_left(sweep, trials, left) if is_running else None
+    seconds = _seconds_left(sweep, trials, unfinished)
     return line if seconds is None else f"{line}; about {duration(seconds)} left"
 
 
-def _seconds_left(sweep: Sweep, trials: dict[int, Trial], left: list[int]) -> float | None:
-    if not (epochs := sum(trial.epochs for trial in trials.values())):
+def _seconds_left(sweep: Sweep, trials: dict[int, Trial], unfinished: list[int]) -> float | None:
+    """Estimate the time left from the mean time of an epoch and the mean number of epochs in a trial."""
+    epochs_done = sum(trial.epochs for trial in trials.values())
+    if not epochs_done:
         return None
     lengths = [trial.epochs for trial in trials.values() if trial.state in ("complete", "pruned")]
-    lengths = lengths or [trial.recipe.train.epochs * sweep.spec.config.search.repeats for trial in trials.values()]
-    usual = sum(lengths) / len(lengths)
-    remaining = sum(max(1, usual - (trials[number].epochs if number in trials else 0)) for number in left)
-    workers = max(1, sum(number in trials for number in left))
-    return remaining * sum(trial.seconds for trial in trials.values()) / epochs / workers
+    if not lengths:
+        lengths = [trial.recipe.train.epochs * sweep.spec.config.search.repeats for trial in trials.values()]
+    mean_length = sum(lengths) / len(lengths)
+    epochs_so_far = [trials[number].epochs if number in trials else 0 for number in unfinished]
+    epochs_left = sum(max(1, mean_length - epochs) for epochs in epochs_so_far)
+    seconds_spent = sum(trial.seconds for trial in trials.values())
+    workers = max(1, sum(number in trials for number in unfinished))
+    return epochs_left * seconds_spent / epochs_done / workers
 
 
 def test_line(winner: Winner, metric: str) -> str:
@@ -92,7 +113,10 @@ def result_lines(result: SweepResult) -> Iterator[str]:
         if winner.export_error:
             yield f"It could not be exported, so there is no model to serve: {winner.export_error}"
         if winner.overtaken_by is not None:
-            yield f"Trial {winner.overtaken_by} has since done better on validation. It takes over once it has a model."
+            yield (
+                f"Trial {winner.overtaken_by} has since done better on validation. "
+                "It becomes the winner once it has a model."
+            )
     if result.cloud:
         yield cloud_line(result.cloud)
 

@@ -19,34 +19,15 @@ SUMMARY_SECONDS = 30
 
 
 @contextmanager
-def showing(sweep: Sweep, poll_seconds: float, *, keep_summary: bool = False) -> Iterator[None]:
-    ending, live = threading.Event(), Live(console=console, transient=True, auto_refresh=False)
+def showing_progress(sweep: Sweep, poll_seconds: float, *, keep_summary: bool = False) -> Iterator[None]:
+    """Report the sweep's progress from a thread while the block runs.
 
-    def follow() -> None:
-        told = {number for number, trial in sweep.trials().items() if trial.ended}
-        said_at = saved_at = time.monotonic()
-        while True:
-            is_last = ending.wait(poll_seconds)
-            with suppress(Exception):  # Whoever supervises the machines reports what is wrong with the store.
-                trials = sweep.trials()
-                line = progress_line(sweep, trials, is_running=True)
-                news = [trial for number, trial in trials.items() if trial.ended and number not in told]
-                told.update(trial.number for trial in news)
-                for trial in news:
-                    if trial.error or not console.is_terminal:
-                        say(_outcome(trial))
-                if console.is_terminal:
-                    live.update(Group(leaderboard(sweep, trials, rows=6), line), refresh=True)
-                elif time.monotonic() > said_at + HEARTBEAT_SECONDS:
-                    said_at = time.monotonic()
-                    say(f"{line}.")
-                if keep_summary and time.monotonic() > saved_at + SUMMARY_SECONDS:
-                    saved_at = time.monotonic()
-                    sweep.save_summary()
-            if is_last:
-                return
-
-    (thread := threading.Thread(target=follow, daemon=True)).start()
+    With `keep_summary`, the thread also saves the sweep's summary of its trials from time to time.
+    """
+    ending = threading.Event()
+    live = Live(console=console, transient=True, auto_refresh=False)
+    thread = threading.Thread(target=_follow, args=[sweep, poll_seconds, keep_summary, live, ending], daemon=True)
+    thread.start()
     if console.is_terminal:
         live.start()
     try:
@@ -57,6 +38,30 @@ def showing(sweep: Sweep, poll_seconds: float, *, keep_summary: bool = False) ->
         live.stop()
 
 
+def _follow(sweep: Sweep, poll_seconds: float, keep_summary: bool, live: Live, ending: threading.Event) -> None:
+    reported = {number for number, trial in sweep.trials().items() if trial.ended}
+    said_at = saved_at = time.monotonic()
+    is_last = False
+    while not is_last:
+        is_last = ending.wait(poll_seconds)
+        with suppress(Exception):  # The fleet's supervisors report what is wrong with the store.
+            trials = sweep.trials()
+            line = progress_line(sweep, trials, is_running=True)
+            newly_ended = [trial for number, trial in trials.items() if trial.ended and number not in reported]
+            reported.update(trial.number for trial in newly_ended)
+            for trial in newly_ended:
+                if trial.error or not console.is_terminal:
+                    say(_outcome(trial))
+            if console.is_terminal:
+                live.update(Group(leaderboard(sweep, trials, rows=6), line), refresh=True)
+            elif time.monotonic() > said_at + HEARTBEAT_SECONDS:
+                said_at = time.monotonic()
+                say(f"{line}.")
+            if keep_summary and time.monotonic() > saved_at + SUMMARY_SECONDS:
+                saved_at = time.monotonic()
+                sweep.save_summary()
+
+
 def _outcome(trial: Trial) -> str:
-    what = trial.error or f"{trial.score:.4f} after {counted(trial.epochs, 'epoch')}."
-    return f"Trial {trial.number} {trial.state}: {what} {describe(trial.params)}".strip()
+    detail = trial.error or f"{trial.score:.4f} after {counted(trial.epochs, 'epoch')}."
+    return f"Trial {trial.number} {trial.state}: {detail} {describe(trial.params)}".strip()

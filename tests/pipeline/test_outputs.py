@@ -93,4 +93,4 @@ def test_the_report_is_offline_and_keeps_names_as_text_in_a_browser(tmp_path):
     assert events == [url]
     assert all(name in text for name in names)
     assert f"{result['best']['test']['accuracy']:.1%}" in text[:400]
-    assert "Which settings mattered" in text and "within noise" in text
+    assert "Which hyperparameters mattered" in text and "within noise" in text

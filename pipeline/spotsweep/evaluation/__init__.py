@@ -1,1 +1,1 @@
-"""Turning the finals' saved logits into test scores, the report and the published model."""
+"""Evaluation turns the logits that the finals saved into test scores, the report and the published model."""

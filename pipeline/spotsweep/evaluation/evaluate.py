@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load
 
-from spotsweep.data.dataset import SPLITS
+from spotsweep.data.dataset import SPLITS, Manifest
+from spotsweep.evaluation.selection import Outcomes
 from spotsweep.scoring import metrics
 from spotsweep.scoring.decision import DecisionRule, Rows, Scorer
 from spotsweep.scoring.intervals import RESAMPLES, bootstrap, class_intervals, mean_interval, widest, wilson
@@ -23,7 +24,9 @@ SLOW_RESAMPLES = 200  # For the metrics that need the logits, and not just the d
 
 
 @dataclass(frozen=True)
-class Tested:
+class TestedFinal:
+    """A final that has ended, with the arrays that it saved. `outputs` is empty unless it completed."""
+
     final: Final
     outcome: FinalOutcome
     outputs: dict[str, np.ndarray]
@@ -31,9 +34,11 @@ class Tested:
 
 @dataclass(frozen=True)
 class RunnerUp:
+    """A runner-up is one of the next best trials, compared with the winner on validation."""
+
     trial: Trial
     gap: float  # How far its first repeat is behind the winner's.
-    interval: np.ndarray
+    interval: np.ndarray  # The confidence interval of that gap.
 
     @property
     def within_noise(self) -> bool:
@@ -41,49 +46,44 @@ class RunnerUp:
 
 
 class Evaluation:
-    def __init__(self, sweep: Sweep, trials: dict[int, Trial], outcomes: list[tuple[Final, FinalOutcome]]) -> None:
-        self.sweep, self.trials, self.data = sweep, trials, sweep.metadata.data
-        self.tested = [Tested(final, outcome, self._outputs(final, outcome)) for final, outcome in outcomes]
+    """An evaluation calibrates the served model (the winner, or its ensemble) and scores it on the test images."""
+
+    def __init__(self, sweep: Sweep, trials: dict[int, Trial], outcomes: Outcomes) -> None:
+        self.sweep = sweep
+        self.trials = trials
+        self.data = sweep.metadata.data
+        self.tested = [TestedFinal(final, outcome, self._load_outputs(final, outcome)) for final, outcome in outcomes]
         self.winner = self.tested[0]
-        self.members = [each for each in self.tested if each.final.kind == FinalKind.ENSEMBLE_MEMBER and each.outputs]
-        self.ensemble = self.members if len(self.members) > 1 else []  # One member alone has seen less than the winner.
+        self.members = [member for member in self._tested_of_kind(FinalKind.ENSEMBLE_MEMBER) if member.outputs]
+        # A single member is not served, because it has seen fewer images than the winner.
+        self.ensemble = self.members if len(self.members) > 1 else []
         self.served = self.ensemble or [self.winner]
         self.objective = Objective.of(sweep.spec.config, self.data)  # `evaluate` may have changed since the search.
 
-        numbers, manifest = {name: number for number, name in enumerate(self.data.classes)}, sweep.manifest
-        self.logits = {split: combine([each.outputs[split] for each in self.served]) for split in SPLITS}
-        self.labels, self.groups = {}, {}
-        for split in SPLITS:
-            rows = range(len(manifest.labels))[self.data.rows(split)][: len(self.logits[split])]
-            self.labels[split] = np.array([numbers[manifest.labels[row]] for row in rows])
-            self.groups[split] = np.array([f"g{group}" if (group := manifest.groups[n]) else str(n) for n in rows])
+        manifest = sweep.manifest
+        self.logits = {split: combine([member.outputs[split] for member in self.served]) for split in SPLITS}
+        self.labels = {split: self._labels_of(manifest, split) for split in SPLITS}
+        self.groups = {split: self._groups_of(manifest, split) for split in SPLITS}
 
         self.rule = self._served_rule(self.winner.final.trial, self.logits["val"])
         self.decisions = self.rule.decide(self.logits["test"])
         self.uncalibrated = calibrated(self.logits["test"], [0], 1)
         self.probabilities = calibrated(self.logits["test"], self.rule.offset, self.rule.temperature)
-        self.counts = metrics.ConfusionCounts.of(self.labels["test"], self.decisions, len(numbers))
-
-    def _outputs(self, final: Final, outcome: FinalOutcome) -> dict[str, np.ndarray]:
-        key = keys.final_outputs(final.name)
-        return load(read(self.sweep.store, key)) if outcome.state == "complete" else {}
-
-    def _scorer_for(self, trial: Trial, objective: Objective) -> Scorer:
-        return Scorer(objective, self.data.counts["train"], trial.recipe.balance, self.labels["val"])
-
-    def _served_rule(self, trial: Trial, val_logits: np.ndarray) -> DecisionRule:
-        return self._scorer_for(trial, self.objective).rule(val_logits).calibrated(val_logits, self.labels["val"])
+        self.counts = metrics.ConfusionCounts.of(self.labels["test"], self.decisions, len(self.data.classes))
 
     def score(self, split: str, metric: str) -> float:
         return self.rule.score(metric, self.logits[split], self.labels[split])
 
     @cached_property
     def test(self) -> dict[str, float]:
-        """The served model's scores."""
-        labels, positive = self.labels["test"], self.objective.positive
-        two = [] if positive is None else ["precision", "recall", "specificity"]
-        return {
-            **{name: self.score("test", name) for name in ["accuracy", "balanced_accuracy", "f1", "auc", "loss", *two]},
+        """The served model's scores on the test images, by metric."""
+        labels = self.labels["test"]
+        positive = self.objective.positive
+        names = ["accuracy", "balanced_accuracy", "f1", "auc", "loss"]
+        if positive is not None:
+            names += ["precision", "recall", "specificity"]
+        scores = {name: self.score("test", name) for name in names}
+        return scores | {
             "ece": metrics.ece(labels, self.probabilities, positive),
             "brier": metrics.brier(labels, self.probabilities),
             "ece_uncalibrated": metrics.ece(labels, self.uncalibrated, positive),
@@ -92,6 +92,7 @@ class Evaluation:
 
     @cached_property
     def class_intervals(self) -> dict[str, np.ndarray]:
+        """The confidence intervals of each class's rates, widened by a bootstrap if the images are grouped."""
         intervals = class_intervals(self.counts)
         if not self.data.grouped:
             return intervals
@@ -100,20 +101,23 @@ class Evaluation:
             counts = metrics.ConfusionCounts.of(self.labels["test"][rows], self.decisions[rows], len(self.data.classes))
             return list(counts.rates().values())
 
-        resampled = dict(zip(self.counts.rates(), bootstrap(rates, self.groups["test"]).swapaxes(0, 1), strict=True))
+        bounds_by_rate = bootstrap(rates, self.groups["test"]).swapaxes(0, 1)
+        resampled = dict(zip(self.counts.rates(), bounds_by_rate, strict=True))
         return {name: widest(interval, resampled[name]) for name, interval in intervals.items()}
 
     @cached_property
     def intervals(self) -> dict[str, np.ndarray]:
-        """Of the test scores that are rates, and of the objective."""
-        rates, each, positive = self.counts.rates(), self.class_intervals, self.objective.positive
+        """The confidence intervals of the objective's test score, and of the test scores that are rates."""
+        rates = self.counts.rates()
+        by_class = self.class_intervals
+        positive = self.objective.positive
         intervals = {
             "accuracy": wilson(self.counts.tp.sum(), len(self.decisions)),
-            "balanced_accuracy": mean_interval(rates["recall"], each["recall"]),
-            "f1": mean_interval(rates["f1"], each["f1"]),
+            "balanced_accuracy": mean_interval(rates["recall"], by_class["recall"]),
+            "f1": mean_interval(rates["f1"], by_class["f1"]),
         }
         if positive is not None:
-            intervals |= {name: each[name][:, positive] for name in ("f1", "precision", "recall", "specificity")}
+            intervals |= {name: by_class[name][:, positive] for name in ("f1", "precision", "recall", "specificity")}
         for name in {self.objective.metric, *intervals}:
             if self.data.grouped or name not in intervals:
                 scorer = self.rule.scorer(name, self.logits["test"], self.labels["test"])
@@ -123,16 +127,19 @@ class Evaluation:
 
     @cached_property
     def threshold(self) -> float | None:
-        """Of two classes: the calibrated probability of the positive one above which it is the answer."""
-        if (positive := self.objective.positive) is None:
+        """With two classes, the calibrated probability above which the positive class is predicted."""
+        positive = self.objective.positive
+        if positive is None:
             return None
-        return float(calibrated(-self.rule.bias[None], self.rule.offset, self.rule.temperature)[0, positive])
+        probabilities = calibrated(-self.rule.bias[None], self.rule.offset, self.rule.temperature)
+        return float(probabilities[0, positive])
 
     @cached_property
     def bias_and_variance(self) -> dict[str, float] | None:
+        """The ensemble members' mean Brier score, split into squared bias and variance."""
         if not self.ensemble:
             return None
-        members = np.stack([calibrated(each.outputs["test"], [0], 1) for each in self.ensemble])
+        members = np.stack([calibrated(member.outputs["test"], [0], 1) for member in self.ensemble])
         return metrics.bias_and_variance(self.labels["test"], members)
 
     @cached_property
@@ -143,57 +150,82 @@ class Evaluation:
 
     @cached_property
     def runners_up(self) -> list[RunnerUp]:
-        """Each against the winner, on the same resamples of the validation images."""
-        if self.overtaken_by is not None:  # Only the leading trials' logits are kept.
+        """The next best trials, each compared with the winner on the same resamples of the validation images."""
+        if self.overtaken_by is not None:  # Only the leading trials' logits are stored.
             return []
-        objective, labels = self.sweep.metadata.objective, self.labels["val"]
-
-        def scorer(trial: Trial) -> Callable[[Rows], float]:
-            logits = load(read(self.sweep.store, keys.logits(trial.number)))["val"]
-            return (
-                self._scorer_for(trial, objective).rule(logits, choosing=True).scorer(objective.metric, logits, labels)
-            )
-
+        objective = self.sweep.metadata.objective
         ranked = self.sweep.ranked(self.trials, "complete")[: RUNNERS_UP + 1]
-        scorers = [scorer(trial) for trial in ranked]
+        scorers = [self._validation_scorer(trial, objective) for trial in ranked]
 
         def gaps(rows: np.ndarray) -> np.ndarray:
-            merits = objective.sign * np.array([score(rows) for score in scorers])
-            return merits[0] - merits
+            objective_values = objective.sign * np.array([score(rows) for score in scorers])
+            return objective_values[0] - objective_values
 
-        observed = gaps(np.arange(len(labels)))
+        observed = gaps(np.arange(len(self.labels["val"])))
         intervals = bootstrap(gaps, self.groups["val"], _resamples(objective.metric)).T
-        return [RunnerUp(*each) for each in zip(ranked, observed, intervals, strict=True)][1:]
+        compared = zip(ranked[1:], observed[1:], intervals[1:], strict=True)
+        return [RunnerUp(trial, gap, interval) for trial, gap, interval in compared]
 
     @cached_property
     def comparison(self) -> list[dict[str, Any]]:
-        """For each compared value, the test scores of its best recipe, retrained on fresh seeds."""
-        if not (key := self.sweep.spec.config.search.compare):
+        """A row for each value of `search.compare`, with the test scores of its best recipe retrained on new seeds."""
+        key = self.sweep.spec.config.search.compare
+        if not key:
             return []
-        table = []
-        for group, (value, _) in enumerate(self.sweep.spec.groups):
-            retrains = [
-                each for each in self.tested if each.final.kind == FinalKind.RETRAIN and each.final.trial.group == group
-            ]
-            scores = [self._test_score(each) for each in retrains if each.outputs]
-            searched = [trial.state for trial in self.trials.values() if trial.group == group]
-            table.append(
-                {
-                    key: value,
-                    "metric": self.objective.metric,
-                    "mean": np.mean(scores) if scores else np.nan,
-                    "std": np.std(scores, ddof=1) if len(scores) > 1 else np.nan,
-                    "n": len(scores),
-                    "divergences": sum(each.outcome.state == "diverged" for each in retrains),
-                    "search_divergences": searched.count("diverged"),
-                    "trial": retrains[0].final.trial.number if retrains else None,
-                }
-            )
-        return table
+        return [{key: value} | self._group_scores(group) for group, (value, _) in enumerate(self.sweep.spec.groups)]
 
-    def _test_score(self, tested: Tested) -> float:
+    def _group_scores(self, group: int) -> dict[str, Any]:
+        retrains = [tested for tested in self._tested_of_kind(FinalKind.RETRAIN) if tested.final.trial.group == group]
+        scores = [self._test_score(retrain) for retrain in retrains if retrain.outputs]
+        search_states = [trial.state for trial in self.trials.values() if trial.group == group]
+        return {
+            "metric": self.objective.metric,
+            "mean": np.mean(scores) if scores else np.nan,
+            "std": np.std(scores, ddof=1) if len(scores) > 1 else np.nan,
+            "n": len(scores),
+            "divergences": sum(retrain.outcome.state == "diverged" for retrain in retrains),
+            "search_divergences": search_states.count("diverged"),
+            "trial": retrains[0].final.trial.number if retrains else None,
+        }
+
+    def _test_score(self, tested: TestedFinal) -> float:
         rule = self._served_rule(tested.final.trial, tested.outputs["val"])
         return rule.score(self.objective.metric, tested.outputs["test"], self.labels["test"])
+
+    def _validation_scorer(self, trial: Trial, objective: Objective) -> Callable[[Rows], float]:
+        """Return a function that scores the trial on some rows of the validation split, as the search did."""
+        logits = load(read(self.sweep.store, keys.logits(trial.number)))["val"]
+        rule = self._scorer_for(trial, objective).rule(logits, choosing=True)
+        return rule.scorer(objective.metric, logits, self.labels["val"])
+
+    def _served_rule(self, trial: Trial, val_logits: np.ndarray) -> DecisionRule:
+        rule = self._scorer_for(trial, self.objective).rule(val_logits)
+        return rule.calibrated(val_logits, self.labels["val"])
+
+    def _scorer_for(self, trial: Trial, objective: Objective) -> Scorer:
+        return Scorer(objective, self.data.counts["train"], trial.recipe.balance, self.labels["val"])
+
+    def _tested_of_kind(self, kind: FinalKind) -> list[TestedFinal]:
+        return [tested for tested in self.tested if tested.final.kind == kind]
+
+    def _load_outputs(self, final: Final, outcome: FinalOutcome) -> dict[str, np.ndarray]:
+        if outcome.state != "complete":
+            return {}
+        return load(read(self.sweep.store, keys.final_outputs(final.name)))
+
+    def _labels_of(self, manifest: Manifest, split: str) -> np.ndarray:
+        class_index = {name: index for index, name in enumerate(self.data.classes)}
+        return np.array([class_index[manifest.labels[row]] for row in self._scored_rows(manifest, split)])
+
+    def _groups_of(self, manifest: Manifest, split: str) -> np.ndarray:
+        """Return each image's group. An image with no group is a group of its own."""
+        rows = self._scored_rows(manifest, split)
+        return np.array([f"g{manifest.groups[row]}" if manifest.groups[row] else str(row) for row in rows])
+
+    def _scored_rows(self, manifest: Manifest, split: str) -> range:
+        """Return the manifest's rows for those images of the split that have logits."""
+        rows = range(len(manifest.labels))[self.data.rows(split)]
+        return rows[: len(self.logits[split])]
 
 
 def _resamples(metric: str) -> int:

@@ -40,12 +40,13 @@ def save_outputs(sweep: Sweep, cloud: Spending | None, copy: Store, stopped: Sta
 
 def save_result(sweep: Sweep, copy: Store, result: SweepResult) -> None:
     """Write result.json again, after a change that leaves its model as it was."""
-    for store in {each.url: each for each in (sweep.store, copy)}.values():
+    stores_by_url = {store.url: store for store in (sweep.store, copy)}
+    for store in stores_by_url.values():
         store.put(keys.RESULT, result.as_bytes())
 
 
 def stored_status(sweep: Sweep) -> Status:
-    """Why the last run left work undone. It is `stopped` if that run did not live to say."""
+    """Return why the last run left work undone, or `stopped` if that run died before it could record why."""
     result = sweep.result()
     if result and result.status != "finished" and result.trials == _summaries(sweep.trials()):
         return result.status
@@ -53,7 +54,7 @@ def stored_status(sweep: Sweep) -> Status:
 
 
 def retry_failed_test(sweep: Sweep) -> None:
-    """Let the next run test the winner again, if that has failed. Call this only while no worker runs."""
+    """Let the next run test the winner again, if its test has failed. Call this only while no worker runs."""
     for final, outcome in outcomes_of(sweep, sweep.trials()):
         if final.kind == FinalKind.WINNER and outcome.error:
             sweep.store.delete(keys.final_outcome(final.name))
@@ -64,7 +65,8 @@ def _build_outputs(sweep: Sweep, cloud: Spending | None, stopped: Status) -> Out
     trials = sweep.trials()
     stored = sweep.result()
     best = next(iter(sweep.ranked(trials, "complete")), None)
-    error = _failure(sweep, trials) or (stored.error if stored and stopped == "failed" else None)
+    earlier_error = stored.error if stored and stopped == "failed" else None
+    error = _winner_error(sweep, trials) or earlier_error
     result = SweepResult(
         status=_status(sweep, stopped, error, best),
         error=error,
@@ -79,7 +81,9 @@ def _build_outputs(sweep: Sweep, cloud: Spending | None, stopped: Status) -> Out
         return _with_evaluation(result, Evaluation(sweep, trials, outcomes))
     if stored and stored.winner:  # Someone has deleted `finals/`, so these files are all that is left of the model.
         return result.model_copy(update={"best": stored.best, "model": stored.model}), stored_files(sweep.store)
-    return result, {keys.BEST_YAML: best_yaml(sweep, best).encode()} if best else {}
+    if best:
+        return result, {keys.BEST_YAML: _best_yaml(sweep, best).encode()}
+    return result, {}
 
 
 def _status(sweep: Sweep, stopped: Status, error: str | None, best: Trial | None) -> Status:
@@ -94,15 +98,16 @@ def _summaries(trials: dict[int, Trial]) -> list[TrialSummary]:
     return [TrialSummary.of(trial) for trial in trials.values()]
 
 
-def _failure(sweep: Sweep, trials: dict[int, Trial]) -> str | None:
-    """Why the best trial gives no model, if it has been tried."""
+def _winner_error(sweep: Sweep, trials: dict[int, Trial]) -> str | None:
+    """Return why the best trial gives no model, if its test or its export has failed."""
     outcomes = outcomes_of(sweep, trials)
     for final, outcome in outcomes:
         if final.kind == FinalKind.WINNER and outcome.error:
             return f"Trial {final.trial.number} won, but could not be tested: {outcome.error}"
     if cause := export_error(outcomes):
+        winner, _ = outcomes[0]
         return (
-            f"Trial {outcomes[0][0].trial.number} won, but cannot be served, since its export to ONNX failed: {cause}\n"
+            f"Trial {winner.trial.number} won, but cannot be served, since its export to ONNX failed: {cause}\n"
             "Change the model, and run the sweep with another --out."
         )
     return None
@@ -112,12 +117,11 @@ def _with_evaluation(result: SweepResult, evaluation: Evaluation) -> Outputs:
     winner = _winner(evaluation)
     model = None if winner.export_error else _served_model(evaluation)
     result = result.model_copy(update={"best": winner, "model": model})
-    sweep_file = best_yaml(evaluation.sweep, evaluation.winner.final.trial)
-    files = {keys.BEST_YAML: sweep_file.encode(), keys.REPORT: render_report(evaluation, result, sweep_file).encode()}
-    if table := evaluation.comparison:
-        text = io.StringIO()
-        write_rows(text, [table[0].keys(), *(row.values() for row in table)])
-        files[keys.TABLE] = text.getvalue().encode()
+    best_yaml = _best_yaml(evaluation.sweep, evaluation.winner.final.trial)
+    report = render_report(evaluation, result, best_yaml)
+    files = {keys.BEST_YAML: best_yaml.encode(), keys.REPORT: report.encode()}
+    if evaluation.comparison:
+        files[keys.TABLE] = _as_csv(evaluation.comparison).encode()
     if model:
         files |= assemble_model(evaluation.sweep.store, model)
     return result, files
@@ -129,23 +133,25 @@ def _winner(evaluation: Evaluation) -> Winner:
         number=trial.number,
         params=trial.params,
         score=trial.score,
-        test=_plain(evaluation.test),
-        intervals=_plain(evaluation.intervals),
+        test=_jsonable(evaluation.test),
+        intervals=_jsonable(evaluation.intervals),
         temperature=evaluation.rule.temperature,
         threshold=evaluation.threshold,
         members=len(evaluation.served),
-        bias_and_variance=_plain(evaluation.bias_and_variance),
-        curvature=_plain(evaluation.winner.outcome.curvature),
-        export_error=export_error([(each.final, each.outcome) for each in evaluation.tested]),
+        bias_and_variance=_jsonable(evaluation.bias_and_variance),
+        curvature=_jsonable(evaluation.winner.outcome.curvature),
+        export_error=export_error([(tested.final, tested.outcome) for tested in evaluation.tested]),
         overtaken_by=evaluation.overtaken_by,
     )
 
 
-def best_yaml(sweep: Sweep, winner: Trial) -> str:
-    """A sweep of one trial that gives the winner's weights again, on the same kind of CPU."""
-    config, recipe = sweep.spec.config, winner.recipe.model_dump(mode="json")
+def _best_yaml(sweep: Sweep, winner: Trial) -> str:
+    """Return a sweep file of one trial that reproduces the winner's weights, on the same kind of CPU."""
+    config = sweep.spec.config
+    recipe = winner.recipe.model_dump(mode="json")
     tree = config.model_dump(mode="json", include={"seed", "data", "evaluate", "cloud"})
-    tree["evaluate"] |= sweep.metadata.objective.model_dump(include={"max_fpr", "min_recall"})  # They chose its epoch.
+    # The winner's best epoch was chosen at the search's operating point.
+    tree["evaluate"] |= sweep.metadata.objective.model_dump(include={"max_fpr", "min_recall"})
     tree["data"]["balance"] = recipe.pop("balance")
     tree["data"]["image_size"] = list(sweep.metadata.data.size)
     search = {"metric": config.search.metric, "threads": winner.threads}
@@ -163,15 +169,23 @@ def _served_model(evaluation: Evaluation) -> ServedModel:
         "temperature": evaluation.rule.temperature,
         "bias": evaluation.rule.bias,
     }
-    return ServedModel(finals=[member.final.name for member in evaluation.served], settings=_plain(settings))
+    return ServedModel(finals=[member.final.name for member in evaluation.served], settings=_jsonable(settings))
 
 
-def _plain(node: Any) -> Any:
-    """In JSON's types, with null for what is undefined."""
+def _as_csv(table: list[dict[str, Any]]) -> str:
+    columns = table[0].keys()
+    rows = [row.values() for row in table]
+    text = io.StringIO()
+    write_rows(text, [columns, *rows])
+    return text.getvalue()
+
+
+def _jsonable(node: Any) -> Any:
+    """Convert a value to JSON's types. A number that is not finite becomes None."""
     if isinstance(node, dict):
-        return {key: _plain(node[key]) for key in sorted(node)}
+        return {key: _jsonable(node[key]) for key in sorted(node)}
     if isinstance(node, list | tuple | np.ndarray):
-        return [_plain(value) for value in node]
+        return [_jsonable(value) for value in node]
     if isinstance(node, float | np.floating):
         return float(node) if math.isfinite(node) else None
     return node

@@ -10,35 +10,40 @@ Outcomes = list[tuple[Final, FinalOutcome]]  # The finals that have ended. The w
 
 
 def outcomes_to_publish(sweep: Sweep, trials: dict[int, Trial]) -> Outcomes:
-    """Those of the best winner that has a model. A better trial takes over only once its own model is whole."""
+    """Return the outcomes of the best winner that has a model.
 
-    def readiness(outcomes: Outcomes) -> tuple[bool, int]:
-        return not export_error(outcomes), sum(final.kind == FinalKind.ENSEMBLE_MEMBER for final, _ in outcomes)
-
-    return max(_tested_winners(sweep, trials), key=readiness, default=[])
-
-
-def _tested_winners(sweep: Sweep, trials: dict[int, Trial]) -> Iterator[Outcomes]:
-    """The outcomes of each, best first."""
-    stored = sweep.store.list(keys.FINALS)
-
-    def was_tested(trial: Trial, kind: FinalKind) -> bool:
-        return keys.final_outcome(Final(kind=kind, index=0, trial=trial).name) in stored
-
-    ranked = [
-        t
-        for t in sweep.ranked(trials, "complete")
-        if was_tested(t, FinalKind.WINNER) or was_tested(t, FinalKind.RETRAIN)
-    ]
-    for place in range(len(ranked)):
-        outcomes = outcomes_of(sweep, {trial.number: trial for trial in ranked[place:]})
-        if any(final.kind == FinalKind.WINNER and not outcome.error for final, outcome in outcomes):
-            yield outcomes
+    A better trial takes over only once its own model is complete.
+    """
+    return max(_tested_winners(sweep, trials), key=_completeness, default=[])
 
 
 def outcomes_of(sweep: Sweep, trials: dict[int, Trial]) -> Outcomes:
+    """Return the finals that these trials call for and that have ended, each with its outcome."""
     return [(final, outcome) for final in sweep.finals(trials) if (outcome := sweep.outcome(final))]
 
 
 def export_error(outcomes: Outcomes) -> str | None:
+    """Return the error of the first export to ONNX that failed, if any did."""
     return next((outcome.export_error for _, outcome in outcomes if outcome.export_error), None)
+
+
+def _tested_winners(sweep: Sweep, trials: dict[int, Trial]) -> Iterator[Outcomes]:
+    """Yield the outcomes of each trial that was tested as the winner, best trial first."""
+    stored = sweep.store.list(keys.FINALS)
+
+    def was_tested(trial: Trial) -> bool:
+        finals = (Final(kind=kind, index=0, trial=trial) for kind in (FinalKind.WINNER, FinalKind.RETRAIN))
+        return any(keys.final_outcome(final.name) in stored for final in finals)
+
+    ranked = [trial for trial in sweep.ranked(trials, "complete") if was_tested(trial)]
+    for rank in range(len(ranked)):
+        outcomes = outcomes_of(sweep, {trial.number: trial for trial in ranked[rank:]})
+        if any(final.kind == FinalKind.WINNER and not outcome.error for final, outcome in outcomes):
+            yield outcomes
+
+
+def _completeness(outcomes: Outcomes) -> tuple[bool, int]:
+    """Rank a model by whether it could be exported, and then by how many of its ensemble members have ended."""
+    is_exported = not export_error(outcomes)
+    members = sum(final.kind == FinalKind.ENSEMBLE_MEMBER for final, _ in outcomes)
+    return is_exported, members

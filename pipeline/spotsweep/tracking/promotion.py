@@ -1,4 +1,4 @@
-"""Moving the registry's `champion` alias, when there is evidence that a new model does the same job better."""
+"""Moving the registry's `champion` alias, when there is evidence that a new model is better at the same task."""
 
 import tempfile
 from pathlib import Path
@@ -27,7 +27,7 @@ ALIAS = "champion"
 
 
 def promote(model_uri: str, sweep: Sweep, items: list[Item]) -> str:
-    """Says what was done, and why. `items` are the source's images."""
+    """Make the model the champion if it wins, and return a message that says why. `items` are the source's images."""
     try:
         return _promote(connect(), model_uri, sweep, items)
     except MlflowException as error:
@@ -39,34 +39,36 @@ def _promote(client: MlflowClient, model_uri: str, sweep: Sweep, items: list[Ite
     champion = str(client.get_registered_model(name).aliases.get(ALIAS, ""))
     if champion == version:
         return f"Version {version} of {name} is the champion."
-    wins, why = True, "it is the first."
     if champion:
-        old, new = (client.get_model_version(name, each) for each in (champion, version))
-        wins, why = _challenge(client, old, new, sweep, items)
+        old = client.get_model_version(name, champion)
+        new = client.get_model_version(name, version)
+        wins, reason = _challenge(client, old, new, sweep, items)
+    else:
+        wins = True
+        reason = "it is the first."
     if wins:
         client.set_registered_model_alias(name, ALIAS, version)
-        return f"Version {version} of {name} is now the champion: {why}"
-    return f"Version {champion} of {name} stays the champion: {why}"
+        return f"Version {version} of {name} is now the champion: {reason}"
+    return f"Version {champion} of {name} stays the champion: {reason}"
 
 
 def _challenge(
     client: MlflowClient, old: ModelVersion, new: ModelVersion, sweep: Sweep, items: list[Item]
 ) -> tuple[bool, str]:
+    """Return whether the new version beats the old one, and the reason."""
     by_hand = f"move the alias {ALIAS} to version {new.version} in MLflow"
     if IDENTITY_TAG not in old.tags:
-        return (
-            False,
-            f"spotsweep did not make it, so the images that it has seen are unknown. To replace it, {by_hand}.",
-        )
+        reason = f"spotsweep did not make it, so the images that it has seen are unknown. To replace it, {by_hand}."
+        return False, reason
     try:
-        champion = _champion(client, old)
+        champion = _download_champion(client, old)
     except (MlflowException, OSError, ValueError) as error:
         raise SweepError(
             f"Version {new.version} of {new.name} is registered, but the champion's files cannot be read: {error}\n"
             f"If its run was deleted, remove the alias {ALIAS} from version {old.version}, or move it."
         ) from None
     config = sweep.spec.config
-    challenger = Model(_classifier(client, new), sweep.manifest, config.data.source)
+    challenger = Model(_download_classifier(client, new), sweep.manifest, config.data.source)
     if difference := task_difference(champion, challenger):
         return False, (
             f"version {new.version} seems to be for another task, since {difference}. If so, give this sweep an "
@@ -76,20 +78,19 @@ def _challenge(
     return bool(comparison.test and comparison.test.is_better), _explain(comparison)
 
 
-def _champion(client: MlflowClient, version: ModelVersion) -> Model:
+def _download_champion(client: MlflowClient, version: ModelVersion) -> Model:
+    run_id = str(version.run_id)
     with tempfile.TemporaryDirectory() as scratch:
-        manifest, spec = (
-            Path(client.download_artifacts(str(version.run_id), name, scratch)).read_bytes()
-            for name in (keys.MANIFEST, "sweep.yaml")
-        )
+        manifest = Path(client.download_artifacts(run_id, keys.MANIFEST, scratch)).read_bytes()
+        spec = Path(client.download_artifacts(run_id, "sweep.yaml", scratch)).read_bytes()
     source = YAML(typ="safe", pure=True).load(spec)["data"]["source"]
-    return Model(_classifier(client, version), Manifest.model_validate_json(manifest), source)
+    return Model(_download_classifier(client, version), Manifest.model_validate_json(manifest), source)
 
 
-def _classifier(client: MlflowClient, version: ModelVersion) -> Classifier:
+def _download_classifier(client: MlflowClient, version: ModelVersion) -> Classifier:
     with tempfile.TemporaryDirectory() as scratch:
-        packed = download_artifacts(version.source, dst_path=scratch, tracking_uri=client.tracking_uri)
-        return load_classifier(Path(packed, "artifacts", "model"))
+        folder = download_artifacts(version.source, dst_path=scratch, tracking_uri=client.tracking_uri)
+        return load_classifier(Path(folder, "artifacts", "model"))
 
 
 def _explain(comparison: Comparison) -> str:
@@ -108,8 +109,10 @@ def _explain(comparison: Comparison) -> str:
 
 
 def _evidence(test: PairedTest) -> str:
-    was, now = test.scores
-    scores = f"{test.metric} went from {was:.4f} to {now:.4f} on {test.images:,} images that are new to both"
+    old_score, new_score = test.scores
+    scores = (
+        f"{test.metric} went from {old_score:.4f} to {new_score:.4f} on {test.images:,} images that are new to both"
+    )
     level = f"at {CONFIDENCE:.0%} confidence"
     if test.is_better:
         return f"{scores}, which is better {level} (p = {test.p_better:.2g})."

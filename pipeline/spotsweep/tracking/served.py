@@ -1,4 +1,4 @@
-"""The code of the MLflow model. It runs where spotsweep is not installed, from the files that the model carries."""
+"""The code of the MLflow model. It runs where spotsweep is not installed, from the modules in its artifacts."""
 
 import base64
 import runpy
@@ -12,12 +12,15 @@ from mlflow.pyfunc.model import PythonModel
 
 
 class ImageClassifier(PythonModel):
+    """This is the MLflow interface to the classifier. MLflow calls `load_context` before any prediction."""
+
     def load_context(self, context: Any) -> None:
-        decoding, classifier = (runpy.run_path(context.artifacts[name]) for name in ("decode", "classifier"))
+        decoding = runpy.run_path(context.artifacts["decode"])
+        classifier = runpy.run_path(context.artifacts["classifier"])
         self._classifier = classifier["Classifier"](Path(context.artifacts["model"]), decoding["decode_as"])
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
-        """`model_input` has a column `image` of base64 image files."""
+        """Classify the base64 image files in the column `image` of `model_input`."""
         try:
             rows = self._classifier.predict([base64.b64decode(text) for text in model_input["image"]])
         except (TypeError, ValueError) as error:

@@ -17,21 +17,22 @@ if TYPE_CHECKING:
 
 UI_PORT = 5050  # macOS has a service of its own on MLflow's usual 5000.
 TRAINING_VIEW = "?workflowType=machine_learning"  # MLflow otherwise opens on its pages for language models.
-DEFAULTS = {
+ENVIRONMENT_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "1",
     "MLFLOW_MODEL_CATALOG_URI": "",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_UV_AUTO_DETECT": "false",  # Or a model takes the lock file of the current folder for its own.
-    # The tracker outlasts outages, so MLflow's own retries need only cover a moment's trouble.
+    "MLFLOW_UV_AUTO_DETECT": "false",  # Otherwise a model is saved with the current folder's uv.lock.
+    # The tracker retries through outages, so MLflow's own retries need only cover brief failures.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
 }
 
 
 def is_own() -> bool:
+    """Return whether spotsweep uses its own MLflow database, because the user has named no other."""
     return not os.environ.get("MLFLOW_TRACKING_URI")
 
 
@@ -45,7 +46,8 @@ def ui_url(port: int = UI_PORT) -> str:
 
 
 def connect() -> "MlflowClient":
-    os.environ.update(DEFAULTS | os.environ)
+    """Return a client. Call this before importing MLflow, because it first sets MLflow's environment variables."""
+    os.environ.update(ENVIRONMENT_DEFAULTS | os.environ)
     from mlflow import MlflowClient
 
     logging.getLogger("alembic").setLevel(logging.ERROR)
@@ -54,31 +56,40 @@ def connect() -> "MlflowClient":
     return MlflowClient(tracking_uri(), registry_uri=os.environ.get("MLFLOW_REGISTRY_URI") or tracking_uri())
 
 
+def artifact_location(experiment: str) -> str | None:
+    """Return where a new experiment's artifacts go, or None to let a server choose.
+
+    With a database and no server, MLflow would otherwise put them in the current folder.
+    """
+    if not tracking_uri().startswith(("sqlite", "postgresql", "mysql", "mssql")):
+        return None
+    folder = home("mlflow", "artifacts") / digest(experiment)
+    return folder.as_uri()
+
+
 def _migrate(database: Path) -> None:
-    """To this MLflow's schema. It is done on a copy, because a kill in a migration leaves a database unusable."""
-    done = database.with_name(f"migrated-{version('mlflow')}")
+    """Bring the database to the installed MLflow's schema.
+
+    A copy is migrated, because a migration that is killed leaves its database unusable.
+    """
+    marker = database.with_name(f"migrated-{version('mlflow')}")
     with holding(database.with_suffix(".lock")):
-        if done.exists() and database.exists():
+        if marker.exists() and database.exists():
             return
         from mlflow.db import upgrade
         from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-        aside = database.with_name("migrating.db")
-        aside.unlink(missing_ok=True)
-        done.unlink(missing_ok=True)
-        with closing(sqlite3.connect(database)) as live, closing(sqlite3.connect(aside)) as copy:
+        staging = database.with_name("migrating.db")
+        staging.unlink(missing_ok=True)
+        marker.unlink(missing_ok=True)
+        with closing(sqlite3.connect(database)) as live, closing(sqlite3.connect(staging)) as copy:
             live.backup(copy)
             before = copy.execute("PRAGMA data_version").fetchall()
-            upgrade([f"sqlite:///{aside}"], standalone_mode=False)
+            upgrade([f"sqlite:///{staging}"], standalone_mode=False)
             # This makes the experiment called Default, whose files would otherwise go to the current folder.
-            SqlAlchemyStore(f"sqlite:///{aside}", home("mlflow", "artifacts").as_uri()).engine.dispose()
-            if copy.execute("PRAGMA data_version").fetchall() != before:  # Otherwise others may be writing to it.
+            SqlAlchemyStore(f"sqlite:///{staging}", home("mlflow", "artifacts").as_uri()).engine.dispose()
+            # A database that needed no migration is not overwritten, because others may be writing to it.
+            if copy.execute("PRAGMA data_version").fetchall() != before:
                 copy.backup(live)
-        aside.unlink()
-        done.touch()
-
-
-def artifact_location(experiment: str) -> str | None:
-    """A server has its own. With a bare database, MLflow would use the current folder."""
-    is_database = tracking_uri().startswith(("sqlite", "postgresql", "mysql", "mssql"))
-    return (home("mlflow", "artifacts") / digest(experiment)).as_uri() if is_database else None
+        staging.unlink()
+        marker.touch()

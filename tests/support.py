@@ -127,7 +127,7 @@ def begin(folder, tree, base=ROOT):
     return Sweep.begin(FolderStore(folder), spec, data, user_code(spec, Path(base)))
 
 
-def job_for(sweep, machine="machine", **settings):
+def config_for(sweep, machine="machine", **settings):
     from spotsweep.data.dataset import Dataset
     from spotsweep.filesystem import home
 
@@ -151,7 +151,7 @@ def work(sweep, machine="machine", should_stop=lambda: False, lanes=0, **setting
     from spotsweep.worker.loop import Worker
     from streams import PretendStream
 
-    job = job_for(sweep, machine, **settings)
+    job = config_for(sweep, machine, **settings)
     job.scratch.mkdir(exist_ok=True)
     copy_folder(sweep.store, FolderStore(job.scratch), "files")
     worker = Worker(job, f"{machine}.0", claim_device("cpu", 1), should_stop, Watchdog(lanes or 1))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from spotsweep.errors import BadInput, explain
 from spotsweep.state.sweep import Sweep
-from spotsweep.worker.config import WorkerConfig, every
+from spotsweep.worker.config import WorkerConfig, throttled
 from spotsweep_aws.account import Aws
 from spotsweep_aws.ec2.ledger import Exit, Launch, Ledger, Reason
 from spotsweep_aws.s3 import S3Store, prepared_data
@@ -30,7 +30,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))  # As process 1 we would ignore it.
     arguments = _parse_arguments()
     store = S3Store(arguments.folder)
-    has_notice = every(NOTICE_POLL_SECONDS, Notice(metadata_url()).is_given)
+    has_notice = throttled(NOTICE_POLL_SECONDS, Notice(metadata_url()).is_given)
     ledger = Ledger(store)
     message = ""
     ledger.record(arguments.launch, "booted", time.time())
@@ -76,7 +76,7 @@ def _work(store: S3Store, launch: Launch, disk: Path, needs_gpu: bool, is_told_t
         grace_seconds=GRACE_SECONDS,
         wrap_up_at=launch.order.wrap_up_at,
         needs_gpu=needs_gpu,
-        machines=config.cloud.instances,
+        machine_count=config.cloud.instances,
         storage_url=storage_url,
     )
 
@@ -85,7 +85,7 @@ def _work(store: S3Store, launch: Launch, disk: Path, needs_gpu: bool, is_told_t
         Ledger(store).beat(launch.number)
         return sweep.is_cancelled()
 
-    is_cancelled = every(CANCEL_POLL_SECONDS, check_in)
+    is_cancelled = throttled(CANCEL_POLL_SECONDS, check_in)
     return run_machine(worker_config, lambda: is_told_to_stop() or is_cancelled())
 
 

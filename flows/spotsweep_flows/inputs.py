@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from spotsweep.data.dataset import Manifest
 from spotsweep.errors import BadInput, SweepError
-from spotsweep.preflight.checks import pretrained_weights, try_models, user_code
+from spotsweep.preflight.checks import dry_run_models, pretrained_weights, user_code
 from spotsweep.preflight.dry_run import Launcher, in_a_new_interpreter
 from spotsweep.scoring.objective import Objective
 from spotsweep.spec.load import blaming, load
@@ -113,7 +113,7 @@ class Inputs:
             Objective.of(self.config, prepared.summary)  # This raises if the metric does not suit the data.
         return prepared
 
-    def try_models(self, *, strict: bool, launch: Launcher = in_a_new_interpreter) -> dict[str, bytes]:
+    def dry_run_models(self, *, strict: bool, launch: Launcher = in_a_new_interpreter) -> dict[str, bytes]:
         """Dry-run the sweep's models, and return their pretrained weights.
 
         If every model merely raises an exception, the sweep is refused only when `strict` is set.
@@ -122,7 +122,7 @@ class Inputs:
         with blaming(self.path):
             weights = pretrained_weights(self.spec)
             seconds = 60 * max(1, self.config.search.stall_minutes)
-            error = try_models(self.spec, summary, self.code | weights, seconds, launch)
+            error = dry_run_models(self.spec, summary, self.code | weights, seconds, launch)
         if error and strict:
             raise SweepError(f"No model of this sweep can be built. {error}")
         return weights

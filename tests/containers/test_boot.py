@@ -27,7 +27,7 @@ from spotsweep_aws.s3 import S3Store, prepared_data
 from spotsweep_aws.stack import find_stack
 from spotsweep_worker import image
 from spotsweep_worker.boot import user_data
-from support import begin, job_for, slow_spec, started, undisturbed, wait_for
+from support import begin, config_for, slow_spec, started, undisturbed, wait_for
 
 REGISTRY = os.environ.get("SPOTSWEEP_TEST_REGISTRY")
 LOGIN = {"username": "AWS", "password": "test-token"}
@@ -149,7 +149,7 @@ def test_the_image_trains_under_the_boot_script_and_resumes_from_its_volume(moto
     store = S3Store(f"{url}/sweeps/a", moto)
     copy_folder(local.store, store, "files")
     store.put("sweep.json", local.store.get("sweep.json"))
-    S3Store(prepared_data(store.bucket, local.metadata.data.hash), moto).upload(job_for(local).data)
+    S3Store(prepared_data(store.bucket, local.metadata.data.hash), moto).upload(config_for(local).data)
     host = Host(tmp_path / "host", moto, sweep := Sweep(store), name)
     (host.root / "dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_vol0abc").symlink_to(device)
 

@@ -7,7 +7,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as reference
 
 from spotsweep.spec.recipe import Augment
-from spotsweep.training.augment import apply, draw_params, warps
+from spotsweep.training.augment import apply, draw_params, warp_matrices
 from spotsweep.training.images import to_float
 
 SIZES = st.sampled_from([(12, 12), (9, 16), (20, 7)])
@@ -43,7 +43,7 @@ def test_a_warp_agrees_with_torchvision(size, channels, flip, vflip, x, y, angle
         "shear_deg": shear,
         "scale": scale,
     }
-    warp = warps(size, **{key: np.full(2, value) for key, value in values.items()}).astype(np.float32)
+    warp = warp_matrices(size, **{key: np.full(2, value) for key, value in values.items()}).astype(np.float32)
     expected = reference.horizontal_flip(expected) if flip else expected
     expected = reference.vertical_flip(expected) if vflip else expected
     expected = reference.affine(expected, angle, [x, y], scale, [shear, 0], InterpolationMode.BILINEAR)

@@ -77,7 +77,7 @@ folder, lanes, seconds = sys.argv[1:]
 if lanes == "pretend":
     machine.devices, process._work = lambda _: ["cuda:0"], work_in_pretend_lanes
 pool.OVERRUN_SECONDS = 1
-job = job_for(Sweep(FolderStore(folder)), wrap_up_at=time.time() + float(seconds))
+job = config_for(Sweep(FolderStore(folder)), wrap_up_at=time.time() + float(seconds))
 print(machine.run_machine(job, lambda: False))
 """
 CALM = ["calm 1", "calm 2", "calm 3"]

@@ -7,8 +7,8 @@ from torch import nn
 
 from spotsweep.errors import BadInput
 from spotsweep.preflight import checks as preflight
-from spotsweep.preflight.build_and_export import try_recipe
-from spotsweep.preflight.checks import try_models, user_code
+from spotsweep.preflight.build_and_export import dry_run_recipe
+from spotsweep.preflight.checks import dry_run_models, user_code
 from spotsweep.spec.data_spec import DataSpec
 from spotsweep.spec.recipe import SHAPES
 from spotsweep.spec.references import bundle_path, relocated
@@ -92,7 +92,7 @@ def test_code_that_could_not_be_imported_is_refused(tmp_path, line, message):
 def tried(folder, moods, **options):
     (folder / "net.py").write_text(MODEL)
     spec = Spec(tiny(model={"name": "net.py:build", "args": {"mood": {"choice": moods}}}))
-    return try_models(spec, prepared("digits").summary, user_code(spec, folder), **options)
+    return dry_run_models(spec, prepared("digits").summary, user_code(spec, folder), **options)
 
 
 def test_one_variant_that_cannot_be_exported_is_refused_however_late_it_comes(tmp_path):
@@ -116,16 +116,16 @@ def dry_runs(monkeypatch, tmp_path):
 def test_a_timm_model_is_tried_once_for_each_size_and_library_version(dry_runs, monkeypatch):
     spec = Spec(tiny(model={"name": "timm/vgg11", "pretrained": False}))
     for size in (32, 32, 64):
-        try_models(spec, prepared("digits").summary.model_copy(update={"size": (size, size)}), {})
+        dry_run_models(spec, prepared("digits").summary.model_copy(update={"size": (size, size)}), {})
     assert len(dry_runs) == 2
     monkeypatch.setattr(preflight, "version", lambda _: "99")
-    try_models(spec, prepared("digits").summary.model_copy(update={"size": (64, 64)}), {})
+    dry_run_models(spec, prepared("digits").summary.model_copy(update={"size": (64, 64)}), {})
     assert len(dry_runs) == 3
 
 
 def test_a_built_in_model_is_tried_only_if_it_may_be_too_large(dry_runs):
     spec = Spec(tiny(model={"name": {"choice": list(SHAPES)}, "width": {"choice": [64, 8192]}}))
-    try_models(spec, prepared("digits").summary.model_copy(update={"size": (256, 256)}), {})
+    dry_run_models(spec, prepared("digits").summary.model_copy(update={"size": (256, 256)}), {})
     assert sorted((model.name, model.width) for model in dry_runs) == [(name, 8192) for name in sorted(SHAPES)]
 
 
@@ -133,7 +133,7 @@ def test_a_built_in_model_is_tried_only_if_it_may_be_too_large(dry_runs):
 def test_any_kind_of_model_that_does_not_export_is_refused(model, monkeypatch):
     monkeypatch.setattr(export, "MAX_BYTES", 1000)
     with pytest.raises(BadInput, match=r"cannot be exported .* its weights take .* Choose another model"):
-        try_recipe(resolved(model=model), SHAPE, Path(), export=True)
+        dry_run_recipe(resolved(model=model), SHAPE, Path(), export=True)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from spotsweep.errors import BadInput
-from spotsweep.preflight.checks import try_models, user_code
+from spotsweep.preflight.checks import dry_run_models, user_code
 from spotsweep.search import journal, sampling
 from spotsweep.search import searcher as searcher_module
 from spotsweep.search.sampling import sample
@@ -308,7 +308,7 @@ def test_a_model_that_could_not_be_served_is_refused_before_training(tmp_path, m
     spec = Spec(tiny(model=moody(tmp_path, mood)))
     (tmp_path / "moody.py").write_text(MOODY.replace("images.sum() > 0", "len(images) == 2"))
     with pytest.raises(BadInput, match=cause):
-        try_models(spec, begin(tmp_path / "out", tiny()).metadata.data, user_code(spec, tmp_path))
+        dry_run_models(spec, begin(tmp_path / "out", tiny()).metadata.data, user_code(spec, tmp_path))
 
 
 def test_rival_writers_see_one_journal(tmp_path, monkeypatch):

@@ -44,7 +44,7 @@ class SweepWork:
         self._sweep = sweep
         self._claims = Claims(sweep.store)
 
-    def is_waiting(self) -> bool:
+    def has_unclaimed_tasks(self) -> bool:
         return bool(self._claims.free(self._sweep.pending()))
 
     def progress(self) -> str:

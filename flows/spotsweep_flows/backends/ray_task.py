@@ -9,7 +9,7 @@ from spotsweep.errors import SweepError
 from spotsweep.state import keys
 from spotsweep.state.sweep import Sweep, holds_sweep
 from spotsweep.store import FolderStore, Store, copy_folder
-from spotsweep.worker.config import WorkerConfig, every
+from spotsweep.worker.config import WorkerConfig, throttled
 from spotsweep.worker.pool import Pool
 from spotsweep.worker.process import Placement
 from spotsweep_aws.s3 import S3Store
@@ -51,6 +51,6 @@ def work(machine: str, config: TaskConfig) -> None:
             wrap_up_at=config.wrap_up_at,
             storage_url=config.storage_url,
         )
-        should_stop = every(1, lambda: store.get(config.stop_key) is not None)
+        should_stop = throttled(1, lambda: store.get(config.stop_key) is not None)
         pool = Pool(worker_config, Sweep(store), "spawn")  # Ray's threads make a fork unsafe.
         pool.run([config.placement], should_stop)

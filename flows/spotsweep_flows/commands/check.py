@@ -20,7 +20,7 @@ def check(spec: SweepFile, /, *, on: Target = "local", overrides: Overrides = ()
     backend = get_backend(on)
     inputs = Inputs(spec, overrides, backend.account)
     inputs.check_variables()
-    inputs.try_models(strict=True)
+    inputs.dry_run_models(strict=True)
     data = inputs.data.summary
     objective = Objective.of(inputs.config, data)
     lines = [f"{counted(len(inputs.spec.plan), 'trial')}, ranked by validation {objective.metric}."]

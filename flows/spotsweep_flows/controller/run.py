@@ -9,7 +9,7 @@ from spotsweep.state import keys
 from spotsweep.state.cancel import CancelWatch
 from spotsweep.state.result import SweepResult
 from spotsweep.state.sweep import Sweep, holds_sweep, save_files
-from spotsweep.tracking.server import is_own
+from spotsweep.tracking.server import uses_own_database
 from spotsweep.tracking.tracker import Tracker
 from spotsweep_flows.access.lock import Refused, locked
 from spotsweep_flows.backends.base import Connection
@@ -75,7 +75,7 @@ def _begin(request: RunRequest, connection: Connection) -> Sweep:
         cancels.settle()
         raise
     if is_new:
-        weights = inputs.try_models(strict=request.backend.is_remote, launch=connection.launch_dry_run)
+        weights = inputs.dry_run_models(strict=request.backend.is_remote, launch=connection.launch_dry_run)
         save_files(store, weights)
     try:
         sweep = Sweep.begin(store, inputs.spec, inputs.data, inputs.code)
@@ -102,7 +102,7 @@ def _conclude(request: RunRequest, sweep: Sweep, result: SweepResult) -> None:
     if result.winner:
         say(f"Report: {request.folder / keys.REPORT}")
     if result.mlflow:
-        say("MLflow: run `spotsweep ui`" if is_own() else f"MLflow: {result.mlflow.tracking_uri}")
+        say("MLflow: run `spotsweep ui`" if uses_own_database() else f"MLflow: {result.mlflow.tracking_uri}")
     if result.status == "budget":
         if result.cloud:
             say("Stopped by cloud.max_cost_usd or cloud.max_hours. To go on, raise it and run the same command again.")

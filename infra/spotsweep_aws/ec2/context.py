@@ -12,7 +12,7 @@ from spotsweep_aws.stack import Stack
 class Work(Protocol):
     """The sweep's tasks, as an instance supervisor sees them."""
 
-    def is_waiting(self) -> bool:
+    def has_unclaimed_tasks(self) -> bool:
         """Whether there is a task that no machine holds."""
 
     def progress(self) -> str:

@@ -104,7 +104,7 @@ class InstanceSupervisor:
             return False
         if launch:
             launcher.send(launch, may_retry=not self._error)
-        elif is_ending or not launcher.plan or not self._context.work.is_waiting():
+        elif is_ending or not launcher.plan or not self._context.work.has_unclaimed_tasks():
             return self._volumes.release(ended)
         elif self._timing.now() >= launcher.next_pass:
             launcher.try_offers(launcher.plan, launches, self._volumes.zone())
@@ -173,7 +173,7 @@ class InstanceSupervisor:
     def _check_progress(self, launch: Launch, end: Exit) -> None:
         """Give up if another launch would only end as the last ones did."""
         stalled = [other.number for other in stalled_launches(self._ledger.launches(), self._context.work.progress())]
-        if launch.number not in stalled or not self._context.work.is_waiting():
+        if launch.number not in stalled or not self._context.work.has_unclaimed_tasks():
             return
         ran_out = end.reason == "deadline"
         if ran_out and not had_time_to_work(launch, self._timing):

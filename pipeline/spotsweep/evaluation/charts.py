@@ -119,7 +119,7 @@ def operating_points(axes: Axes, evaluation: Evaluation, kind: str) -> None:
     labels = evaluation.labels["test"]
     rates = evaluation.counts.rates()
     positive = evaluation.objective.positive
-    scores = metrics.class_scores(evaluation.rule.correct(evaluation.logits["test"]))
+    scores = metrics.class_scores(evaluation.rule.calibrated_logits(evaluation.logits["test"]))
     present = [label for label in np.unique(labels) if positive in (None, label) and not (labels == label).all()]
     stride = math.ceil(len(present) / MAX_CURVES) or 1
     for label in present[::stride]:

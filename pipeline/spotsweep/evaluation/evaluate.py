@@ -195,7 +195,7 @@ class Evaluation:
     def _validation_scorer(self, trial: Trial, objective: Objective) -> Callable[[Rows], float]:
         """Return a function that scores the trial on some rows of the validation split, as the search did."""
         logits = load(read(self.sweep.store, keys.logits(trial.number)))["val"]
-        rule = self._scorer_for(trial, objective).rule(logits, choosing=True)
+        rule = self._scorer_for(trial, objective).rule(logits, for_selection=True)
         return rule.scorer(objective.metric, logits, self.labels["val"])
 
     def _served_rule(self, trial: Trial, val_logits: np.ndarray) -> DecisionRule:

@@ -58,7 +58,7 @@ def render_report(evaluation: Evaluation, result: SweepResult, best_yaml: str) -
         uniform={key for key, axis in axes(sweep.spec.space) if isinstance(axis, Range) and axis.kind != "log"},
         importance=importances(scored, varied, sweep.metadata.objective.sign),
         rates=evaluation.counts.rates(),
-        aucs=metrics.aucs(evaluation.labels["test"], evaluation.rule.correct(evaluation.logits["test"])),
+        aucs=metrics.aucs(evaluation.labels["test"], evaluation.rule.calibrated_logits(evaluation.logits["test"])),
         fit=fit,
         fit_metric=fit_metric,
         verdict=verdict(fit["train"], fit["val"], _effective_val_images(evaluation), winner.recipe),

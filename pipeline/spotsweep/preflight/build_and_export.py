@@ -14,7 +14,7 @@ from spotsweep.training.optimizers import build_optimizers
 from spotsweep.training.regularize import WeightRegularizer
 
 
-def try_recipe(recipe: ResolvedRecipe, shape: DataSpec, files: Path, *, export: bool) -> None:
+def dry_run_recipe(recipe: ResolvedRecipe, shape: DataSpec, files: Path, *, export: bool) -> None:
     """Build a recipe's network and whatever else could refuse its settings, and export the network if asked to."""
     network = Network(recipe, shape, files)
     WeightRegularizer(recipe.regularize, network.weights())

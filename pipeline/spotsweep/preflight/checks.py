@@ -72,7 +72,7 @@ def pretrained_weights(spec: Spec) -> dict[str, bytes]:
     return weights
 
 
-def try_models(
+def dry_run_models(
     spec: Spec,
     data: DataSummary,
     files: dict[str, bytes],

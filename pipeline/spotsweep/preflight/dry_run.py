@@ -71,7 +71,7 @@ def _why_it_ended(code: int, log: str, seconds: float) -> str:
 
 
 def _try_each(recipes: list[ResolvedRecipe], shape: DataSpec, seconds: float, folder: Path) -> None:
-    from spotsweep.preflight.build_and_export import try_recipe
+    from spotsweep.preflight.build_and_export import dry_run_recipe
 
     exported = []
     for recipe in recipes:
@@ -79,7 +79,7 @@ def _try_each(recipes: list[ResolvedRecipe], shape: DataSpec, seconds: float, fo
         error = None
         exit_code = None
         try:
-            try_recipe(recipe, shape, folder, export=recipe.model not in exported)
+            dry_run_recipe(recipe, shape, folder, export=recipe.model not in exported)
             exported.append(recipe.model)
         except SweepError as refusal:
             error = str(refusal)

@@ -31,7 +31,7 @@ class DecisionRule:
         temperature, _ = fit_calibration(val_logits + self.offset, val_labels)
         return replace(self, temperature=temperature)
 
-    def correct(self, logits: np.ndarray) -> np.ndarray:
+    def calibrated_logits(self, logits: np.ndarray) -> np.ndarray:
         """Return the logits whose softmax is the model's probabilities."""
         return (logits + self.offset) / self.temperature
 
@@ -41,7 +41,7 @@ class DecisionRule:
     def scorer(self, metric: str, logits: np.ndarray, labels: np.ndarray) -> Callable[[Rows], float]:
         """Return a function that computes the metric on any selection of the rows."""
         decisions = self.decide(logits)
-        corrected = self.correct(logits)
+        corrected = self.calibrated_logits(logits)
 
         def score(rows: Rows) -> float:
             # The other metrics use the logits only to count the classes.
@@ -63,15 +63,15 @@ class Scorer:
     balance: str
     val_labels: np.ndarray
 
-    def rule(self, val_logits: np.ndarray, *, choosing: bool = False) -> DecisionRule:
-        """Fit the served model's rule, or when `choosing`, the rule under which epochs and trials are compared."""
+    def rule(self, val_logits: np.ndarray, *, for_selection: bool = False) -> DecisionRule:
+        """Fit the served model's rule, or when `for_selection`, the rule under which epochs and trials are compared."""
         log_prior = np.log(np.array(self.train_counts) / sum(self.train_counts))
         prior_share = 0.0
         if self.balance != "none":
             _, prior_share = fit_calibration(val_logits, self.val_labels, log_prior)
         offset = log_prior * prior_share
         if self.objective.has_operating_point:
-            bias = self._operating_point_bias(val_logits, choosing)
+            bias = self._operating_point_bias(val_logits, for_selection)
         else:
             removed_share = 1.0 if self.objective.metric == "balanced_accuracy" else 0.0
             bias = offset - log_prior * removed_share
@@ -79,16 +79,16 @@ class Scorer:
 
     def objective_value(self, val_logits: np.ndarray) -> float:
         """Return the validation score, signed so that more is better. An undefined score counts as 0."""
-        rule = self.rule(val_logits, choosing=True)
+        rule = self.rule(val_logits, for_selection=True)
         score = rule.score(self.objective.metric, val_logits, self.val_labels)
         return 0.0 if math.isnan(score) else self.objective.sign * score
 
-    def _operating_point_bias(self, val_logits: np.ndarray, choosing: bool) -> np.ndarray:
+    def _operating_point_bias(self, val_logits: np.ndarray, for_selection: bool) -> np.ndarray:
         """Return the bias that keeps the guarded class's error rate within the operating point's bound."""
         guarded, max_error, needed = self.objective.guarantee()
         leads = (val_logits[:, guarded] - val_logits[:, 1 - guarded])[self.val_labels == guarded]
         if len(leads) >= 2 * needed:  # The search favours lucky thresholds, so the served one is set on other images.
-            leads = leads[1::2] if choosing else leads[::2]
+            leads = leads[1::2] if for_selection else leads[::2]
         misses = max(0, misses_allowed(len(leads), max_error))
         threshold = float(np.sort(leads)[misses]) - MARGIN
         return -threshold * np.eye(2)[guarded]

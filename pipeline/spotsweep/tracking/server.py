@@ -31,13 +31,13 @@ ENVIRONMENT_DEFAULTS = {
 }
 
 
-def is_own() -> bool:
+def uses_own_database() -> bool:
     """Return whether spotsweep uses its own MLflow database, because the user has named no other."""
     return not os.environ.get("MLFLOW_TRACKING_URI")
 
 
 def tracking_uri() -> str:
-    return f"sqlite:///{home('mlflow') / 'mlflow.db'}" if is_own() else os.environ["MLFLOW_TRACKING_URI"]
+    return f"sqlite:///{home('mlflow') / 'mlflow.db'}" if uses_own_database() else os.environ["MLFLOW_TRACKING_URI"]
 
 
 def ui_url(port: int = UI_PORT) -> str:
@@ -51,7 +51,7 @@ def connect() -> "MlflowClient":
     from mlflow import MlflowClient
 
     logging.getLogger("alembic").setLevel(logging.ERROR)
-    if is_own():
+    if uses_own_database():
         _migrate(home("mlflow") / "mlflow.db")
     return MlflowClient(tracking_uri(), registry_uri=os.environ.get("MLFLOW_REGISTRY_URI") or tracking_uri())
 

@@ -26,7 +26,7 @@ def draw_params(augment: Augment, count: int, size: tuple[int, int], seed: int) 
 
     params = {kind: stream(kind).random(count) < 0.5 for kind in ("flip", "vflip") if getattr(augment, kind)}
     if augment.shift or augment.rotate_deg or augment.shear_deg or augment.zoom:
-        params["warp"] = warps(
+        params["warp"] = warp_matrices(
             size,
             flip=params.pop("flip", np.zeros(count, bool)),
             vflip=params.pop("vflip", np.zeros(count, bool)),
@@ -49,7 +49,7 @@ def draw_params(augment: Augment, count: int, size: tuple[int, int], seed: int) 
     return {kind: values.astype(np.float32) if values.dtype == float else values for kind, values in params.items()}
 
 
-def warps(
+def warp_matrices(
     size: tuple[int, int],
     *,
     flip: np.ndarray,

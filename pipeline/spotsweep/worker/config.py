@@ -21,7 +21,7 @@ class WorkerConfig:
     grace_seconds: float  # How long workers get to save a checkpoint once they are told to stop.
     wrap_up_at: float = math.inf  # When trials pause, and the best one so far is tested.
     needs_gpu: bool = False
-    machines: int = 1  # How many machines like this one share the sweep.
+    machine_count: int = 1  # How many machines like this one share the sweep.
     storage_url: str | None = None  # `search.storage`, with its password.
 
     def is_wrapping_up(self) -> bool:
@@ -29,7 +29,7 @@ class WorkerConfig:
         return time.time() >= self.wrap_up_at
 
 
-def every(seconds: float, ask: Callable[[], bool]) -> Callable[[], bool]:
+def throttled(seconds: float, ask: Callable[[], bool]) -> Callable[[], bool]:
     """Throttle a check that is too slow for every step: `ask` is called once in `seconds`, until it returns True."""
     asked_at = time.monotonic()
     answer = False

@@ -32,7 +32,7 @@ def run_machine(config: WorkerConfig, should_stop: Callable[[], bool]) -> Ending
     gc.freeze()  # Collections then leave the pages of what was imported shared between the workers.
     gc.enable()
     pool = Pool(config, sweep, "fork" if sys.platform == "linux" else "spawn")
-    placements = place_workers(sweep, available, config.machines)
+    placements = place_workers(sweep, available, config.machine_count)
     if not pool.run(placements, should_stop):
         return "stopped"
     return "deadline" if config.is_wrapping_up() else "drained"

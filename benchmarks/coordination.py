@@ -58,7 +58,7 @@ def work(folder, data, name, latency, epoch_seconds, epochs):
 
     class Sleeping(Trainer):
         def __init__(self, recipe, context, *_):
-            self._recipe, self._steps, self.progress, self._keeps_last = recipe, 1, TrainingProgress(), False
+            self._recipe, self._steps, self.progress, self._last_counts_as_best = recipe, 1, TrainingProgress(), False
             self.best_weights, self.best_logits, self._begun = {}, torch.zeros(1), begun_by[context.scratch.parent.name]
 
         def run_epoch(self, _):

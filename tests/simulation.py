@@ -261,7 +261,7 @@ class Simulation:
         inputs.spec = Spec(tiny(optimizer={"lr": {"log": [0.001, 0.1]}}, search={"trials": self.trials}, cloud=cloud))
         inputs.config = inputs.spec.config
         self.sweep = Sweep.begin(self.store, inputs.spec, inputs.data, {})
-        cancels.settle()
+        cancels.sync_marker()
         sweep = Sweep(self.controller_store)
         return sweep, ClockedFleet(self, inputs, sweep)
 

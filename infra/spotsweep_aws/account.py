@@ -17,7 +17,7 @@ class Timing:
     """How long to wait for things on AWS, in seconds, and the clock by which to wait."""
 
     poll: float = 10
-    visible: float = 300  # For a new resource to show in replies.
+    propagation: float = 300  # For a new resource to show in replies.
     shortest_launch: float = 600  # Less would all go to booting.
     useful_launch: float = 1800  # The budget is shared out only while each instance gets this long.
     boot: float = 1800  # For the worker to start, pulling the image included.

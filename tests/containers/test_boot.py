@@ -88,7 +88,7 @@ class Host:
             instance_types(self.aws, ["g6.xlarge"]),
         )
         for launch in launches:
-            Claims(self.sweep.store).declare_ended(launch.machine, "ended")
+            Claims(self.sweep.store).declare_machine_ended(launch.machine)
         plan = LaunchPlan(
             budget=Budget(99, 9, 1),
             types=types,

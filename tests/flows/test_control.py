@@ -78,7 +78,7 @@ def test_however_its_writes_fall_among_a_runs_calls_a_cancel_stands(was_cancelle
             return action()
 
         watched = Memory("sweep", store.objects, among)
-        CancelWatch(watched, watched, began).settle()
+        CancelWatch(watched, watched, began).sync_marker()
         for _, write in due:
             write()
         assert store.get("cancel"), moments
@@ -95,10 +95,10 @@ def test_a_run_clears_an_earlier_cancel_and_obeys_a_later_one_whatever_the_cance
 
     cancel_from_afar()
     watch = CancelWatch(store, store, time.time())
-    watch.settle()
+    watch.sync_marker()
     assert not store.get("cancel")
     cancel_from_afar()
-    watch.settle()
+    watch.sync_marker()
     assert store.get("cancel")
 
 
@@ -106,7 +106,7 @@ def test_a_cancel_in_the_local_folder_reaches_a_sweep_that_had_no_address_yet():
     store, began = Memory("s3://bucket/sweeps/a", {}), time.time()
     with locked(Path("out")):
         cancel("out")
-        CancelWatch(store, FolderStore("out"), began).settle()
+        CancelWatch(store, FolderStore("out"), began).sync_marker()
     assert store.get("cancel")
 
 

@@ -120,7 +120,7 @@ def test_the_deadline_holds_against_a_stuck_trial_and_the_best_is_still_tested(t
     sweep = moody_sweep(tmp_path, ["hangs", "calm"], workers=1)
     assert run_machine(sweep, seconds=4).endswith("deadline\n")
     assert [trial.state for trial in sweep.trials().values()] == ["complete", "running"]
-    assert sweep.pending(wrapping_up=True) == {} and sweep.store.list("finals")
+    assert sweep.pending(finals_only=True) == {} and sweep.store.list("finals")
     assert not any(standing.crashed for standing in Claims(sweep.store).survey().values())
 
 
@@ -173,7 +173,7 @@ def test_a_store_that_fails_between_two_steps_fails_no_trial(tmp_path):
 
     with pytest.raises(MachineFault, match="the network is down"):
         work(sweep, should_stop=should_stop)
-    Claims(sweep.store).declare_ended("machine", "crashed")
+    Claims(sweep.store).declare_machine_ended("machine")
     assert [trial.state for trial in work(sweep, "second").trials().values()] == ["complete"] * 2
 
 

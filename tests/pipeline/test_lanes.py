@@ -170,18 +170,19 @@ class Diary(PretendStream):
 
 def test_lanes_take_turns_in_order_and_wait_only_for_their_turn_before(monkeypatch):
     monkeypatch.setattr(lanes, "SECONDS_PER_TURN", 1e9)
+    monkeypatch.setattr(lanes, "QUEUED_SECONDS", 1e9)
     ready, steps, streams = threading.Barrier(3), [], []
 
     def work():
         streams.append(stream := lanes.current_stream())
         ready.wait()
         with lanes.turn():
-            for _ in range(200):
+            for _ in range(199):  # A first turn of one step, then turns of two.
                 steps.append(stream)
                 assert PretendStream.holder == threading.get_ident()
                 threading.Event().wait(0.0002)
                 lanes.count_step()
-            lanes.drain()
+            lanes.wait_for_device()
 
     lanes.run_in_lanes(work, 3, Diary)
     turns = [(stream, len(list(group))) for stream, group in itertools.groupby(steps)]
@@ -213,7 +214,7 @@ def test_a_lane_that_waits_for_a_busy_neighbour_has_not_stalled():
             with lanes.turn(), watchdog.watching(is_trial=True):
                 is_watched.set()
                 while not silences:
-                    lanes.drain()
+                    lanes.wait_for_device()
             return
         is_watched.wait()
         with lanes.turn(), watchdog.watching(is_trial=True):

@@ -10,7 +10,7 @@ from spotsweep.preflight import checks as preflight
 from spotsweep.preflight.build_and_export import dry_run_recipe
 from spotsweep.preflight.checks import dry_run_models, user_code
 from spotsweep.spec.data_spec import DataSpec
-from spotsweep.spec.recipe import SHAPES
+from spotsweep.spec.recipe import BUILT_IN_MODELS
 from spotsweep.spec.references import bundle_path, relocated
 from spotsweep.spec.spec import Spec
 from spotsweep.store import on_disk
@@ -124,9 +124,9 @@ def test_a_timm_model_is_tried_once_for_each_size_and_library_version(dry_runs, 
 
 
 def test_a_built_in_model_is_tried_only_if_it_may_be_too_large(dry_runs):
-    spec = Spec(tiny(model={"name": {"choice": list(SHAPES)}, "width": {"choice": [64, 8192]}}))
+    spec = Spec(tiny(model={"name": {"choice": list(BUILT_IN_MODELS)}, "width": {"choice": [64, 8192]}}))
     dry_run_models(spec, prepared("digits").summary.model_copy(update={"size": (256, 256)}), {})
-    assert sorted((model.name, model.width) for model in dry_runs) == [(name, 8192) for name in sorted(SHAPES)]
+    assert sorted((model.name, model.width) for model in dry_runs) == [(name, 8192) for name in sorted(BUILT_IN_MODELS)]
 
 
 @pytest.mark.parametrize("model", [{"name": "cnn", "width": 4}, {"name": "timm/test_resnet", "pretrained": False}])

@@ -131,7 +131,7 @@ def test_stopping_again_and_again_changes_no_weights(tmp_path):
     sweep = begin(tmp_path / "a", tree)
     for attempt in itertools.takewhile(lambda _: sweep.pending(), itertools.count()):
         work(sweep, f"m{attempt}", after(17))
-        Claims(sweep.store).declare_ended(f"m{attempt}", "stopped")
+        Claims(sweep.store).declare_machine_ended(f"m{attempt}")
     calm = work(begin(tmp_path / "b", tree))
     assert attempt > 5 and not sweep.store.list("checkpoints")
     assert [(t.weights_sha256, t.score, t.epochs) for t in sweep.trials().values()] == [
@@ -145,7 +145,7 @@ def test_weights_do_not_depend_on_the_number_of_lanes_or_on_stops(tmp_path):
     tree = tiny(optimizer=optimizer, regularize={"dropout": 0.2}, search={"repeats": 2}, evaluate={"bagging": 2})
     sweep = work(begin(tmp_path / "a", tree), "first", after(60), lanes=4)
     assert len(sweep.store.list("checkpoints")) > 1
-    Claims(sweep.store).declare_ended("first", "stopped")
+    Claims(sweep.store).declare_machine_ended("first")
     alone = work(begin(tmp_path / "b", tree))
     assert weights(work(sweep, "second", lanes=3)) == weights(alone)
     assert all(sweep.store.get(key) == alone.store.get(key) for key in alone.store.list("finals"))
@@ -174,7 +174,7 @@ def test_a_checkpoint_cut_in_half_falls_back_to_the_one_before(tmp_path, monkeyp
     sweep = work(begin(tmp_path / "a", tiny()), should_stop=after(20))
     _, newest = sorted((tmp_path / "a" / "checkpoints").glob("*/*"))
     newest.write_bytes(newest.read_bytes()[: newest.stat().st_size // 2])
-    Claims(sweep.store).declare_ended("machine", "stopped")
+    Claims(sweep.store).declare_machine_ended("machine")
     assert weights(work(sweep, "second")) == weights(work(begin(tmp_path / "b", tiny())))
     assert "resumes at step 12" in capsys.readouterr().out
 
@@ -236,7 +236,7 @@ def test_a_comparison_retrains_each_winner_on_fresh_seeds(tmp_path):
 def test_at_its_deadline_a_worker_tests_the_best_trial_so_far(tmp_path):
     sweep = work(begin(tmp_path, tiny()), "first", after(35))
     work(sweep, "second", wrap_up_at=0)
-    assert (list(sweep.pending()), sweep.pending(wrapping_up=True)) == (["trial-1"], {})
+    assert (list(sweep.pending()), sweep.pending(finals_only=True)) == (["trial-1"], {})
     assert sweep.store.list("finals")
 
 

@@ -188,7 +188,7 @@ def split_by_resized_pixels(tmp_path, monkeypatch):
 
     def by_resized_pixels(images, _):
         for image in images:
-            image.key = image.look
+            image.key = image.resized_hash
 
     photos = write_photos(tmp_path / "photos", count=20, size=(64, 64), suffix=".jpg")
     Image.open(photos / "ant" / "0-1.jpg").save(photos / "ant" / "twin.png")

@@ -36,7 +36,7 @@ def _is_any_starting() -> bool:
         return True
 
 
-def announce(store: Store, folder: FolderStore) -> None:
+def register_controller(store: Store, folder: FolderStore) -> None:
     """Record in S3 which local folder's lock shows whether this run is alive."""
     record = {"format": 1, "url": store.url, "folder": folder.url}
     store.put(keys.controller(digest(folder.url)), json.dumps(record).encode())

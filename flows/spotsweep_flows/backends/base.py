@@ -1,6 +1,10 @@
 """The interface that every backend implements.
 
 A Backend is chosen once, from `--on`. For each run it opens a Connection, which starts a Fleet of workers.
+
+On each of its machines, a fleet must get the prepared arrays and the sweep's `files/` onto a disk, and run a
+`spotsweep.worker.pool.Pool` with a `WorkerConfig`. When a machine has ended, the fleet must say so with
+`Claims.declare_machine_ended`, or its tasks stay claimed. `ray.py` and `ray_task.py` are the shortest example.
 """
 
 from abc import ABC, abstractmethod
@@ -19,17 +23,17 @@ from spotsweep_flows.access.accounts import Account
 if TYPE_CHECKING:
     from spotsweep_flows.inputs import Inputs
 
-Tasks = dict[str, Callable[[], None]]  # Keyed by the task names that Prefect shows.
+Steps = dict[str, Callable[[], None]]  # Keyed by the task names that Prefect shows.
 
 
 class Fleet(Protocol):
     """A fleet runs the workers of one sweep, during one run."""
 
-    def preparations(self) -> Tasks:
-        """Return the tasks that must be done, in this order, before any worker can start."""
+    def preparations(self) -> Steps:
+        """Return the steps that must be done, in this order, before any worker can start."""
 
-    def supervisors(self) -> Tasks:
-        """Return a task for each machine. The controller runs them together, and asks again until it gets none."""
+    def supervisors(self) -> Steps:
+        """Return a step for each machine. The controller runs them together, and asks again until it gets none."""
 
     def stop(self) -> None:
         """Make the supervisors end within a few seconds, with their work saved."""
@@ -43,7 +47,7 @@ class Connection:
     """A connection holds what a run needs from its backend before the sweep has begun."""
 
     store: Store  # The sweep folder.
-    start_fleet: Callable[[Sweep], Fleet]  # This does whatever need not wait for Prefect to boot.
+    start_fleet: Callable[[Sweep], Fleet]  # It is called before Prefect is up, and may start workers.
     launch_dry_run: Launcher = in_a_new_interpreter
     region: str | None = None
 
@@ -52,10 +56,12 @@ class Backend(ABC):
     """A backend provides a sweep's storage and workers. The defaults suit one that rents nothing and uses a disk."""
 
     name: str  # As `--on` takes it.
-    # Backends with the same `disk_name` can resume each other's sweeps on a disk. With None, sweeps must be in S3.
-    disk_name: str | None = "local"
+    # Backends of the same family can resume each other's sweeps on a disk. With None, sweeps must be in S3.
+    resume_family: str | None = "local"
     takes_s3_folders = True
-    is_remote = True  # If so, a sweep whose models cannot even be built is refused before any worker starts.
+    refuses_broken_models = (
+        True  # If so, a sweep whose models cannot even be built is refused before any worker starts.
+    )
 
     def __init__(self, account: Account) -> None:
         self.account = account
@@ -96,5 +102,8 @@ class Backend(ABC):
 
     @contextmanager
     def shared_root(self, config: Config) -> Iterator[Callable[[str], Store] | None]:
-        """Yield a function that opens a path in storage that all controllers share, or None if there is none."""
+        """Yield a function that opens a path in storage that all controllers share, or None if there is none.
+
+        A schedule keeps its sweeps and their splits there.
+        """
         yield None

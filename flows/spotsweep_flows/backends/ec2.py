@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 class Ec2Backend(Backend):
     """Runs a sweep's workers on EC2 instances, and stores the sweep in the stack's bucket."""
 
-    disk_name = None
+    resume_family = None
 
     def __init__(self, account: Account) -> None:
         super().__init__(account)

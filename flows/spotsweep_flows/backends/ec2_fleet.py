@@ -25,7 +25,7 @@ from spotsweep_aws.s3 import S3Store, prepared_data
 from spotsweep_aws.secrets import delete_secret, put_secret
 from spotsweep_aws.stack import Stack
 from spotsweep_flows.access.accounts import Account
-from spotsweep_flows.backends.base import Tasks
+from spotsweep_flows.backends.base import Steps
 from spotsweep_flows.ui.console import say, warn
 from spotsweep_worker import image
 from spotsweep_worker.boot import user_data
@@ -45,7 +45,7 @@ class SweepWork:
         self._claims = Claims(sweep.store)
 
     def has_unclaimed_tasks(self) -> bool:
-        return bool(self._claims.free(self._sweep.pending()))
+        return bool(self._claims.unclaimed(self._sweep.pending()))
 
     def progress(self) -> str:
         """Return a digest that changes whenever a worker saves progress."""
@@ -58,7 +58,7 @@ class SweepWork:
         return self._sweep.is_cancelled()
 
     def machine_ended(self, machine: str) -> None:
-        self._claims.declare_ended(machine, "ended")
+        self._claims.declare_machine_ended(machine)
 
 
 def launch_context(sweep: Sweep, aws: Aws, stack: Stack) -> LaunchContext:
@@ -88,8 +88,8 @@ class Ec2Fleet:
         self._supervisors: dict[int, InstanceSupervisor] = {}
         self._is_out_of_budget = False
 
-    def preparations(self) -> Tasks:
-        tasks: Tasks = {"reap": self._reap}
+    def preparations(self) -> Steps:
+        tasks: Steps = {"reap": self._reap}
         if self._sweep.pending():
             tasks |= {"push the image": self._push_image, "upload the data": self._upload_data}
         return tasks
@@ -127,7 +127,7 @@ class Ec2Fleet:
         if url := self._inputs.storage_url:
             put_secret(self._aws, self._stack, self._sweep.metadata.id, url)
 
-    def supervisors(self) -> Tasks:
+    def supervisors(self) -> Steps:
         """Return a supervisor for each instance that there is work for, and for any that an earlier run has left."""
         self._is_out_of_budget |= any(supervisor.out_of_budget for supervisor in self._supervisors.values())
         wanted = 0 if self._is_out_of_budget or self._sweep.is_cancelled() else self._useful_instances()

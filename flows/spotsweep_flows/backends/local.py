@@ -19,7 +19,7 @@ from spotsweep.state.claims import Claims
 from spotsweep.state.sweep import Sweep
 from spotsweep.store import FolderStore
 from spotsweep.worker import local
-from spotsweep_flows.backends.base import Backend, Connection, Tasks
+from spotsweep_flows.backends.base import Backend, Connection, Steps
 
 if TYPE_CHECKING:
     from spotsweep_flows.inputs import Inputs
@@ -30,7 +30,7 @@ class LocalBackend(Backend):
 
     name = "local"
     takes_s3_folders = False
-    is_remote = False
+    refuses_broken_models = False
 
     @contextmanager
     def connect(self, inputs: "Inputs", folder: FolderStore, address: str | None, lock: int) -> Iterator[Connection]:
@@ -104,10 +104,10 @@ class LocalFleet:
         else:
             process.close()
 
-    def preparations(self) -> Tasks:
+    def preparations(self) -> Steps:
         return {}
 
-    def supervisors(self) -> Tasks:
+    def supervisors(self) -> Steps:
         return {"this computer": self._wait} if self._is_working else {}
 
     def _wait(self) -> None:

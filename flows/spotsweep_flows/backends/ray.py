@@ -19,7 +19,7 @@ from spotsweep.store import FolderStore
 from spotsweep.worker.pool import share_of_tasks
 from spotsweep.worker.process import Placement
 from spotsweep_aws.s3 import S3Store
-from spotsweep_flows.backends.base import Backend, Connection, Tasks
+from spotsweep_flows.backends.base import Backend, Connection, Steps
 from spotsweep_flows.backends.ray_task import TaskConfig, work
 from spotsweep_flows.ui.console import say
 
@@ -73,7 +73,7 @@ class RayFleet:
         self._has_run = False
         self._claims.end_all_holders()  # Tasks die with their driver.
 
-    def preparations(self) -> Tasks:
+    def preparations(self) -> Steps:
         return {"share the data": self._share} if self._sweep.pending() else {}
 
     def _share(self) -> None:
@@ -86,7 +86,7 @@ class RayFleet:
             shutil.copytree(source, f"{url}.new", dirs_exist_ok=True)
             Path(f"{url}.new").rename(url)
 
-    def supervisors(self) -> Tasks:
+    def supervisors(self) -> Steps:
         if self._has_run:
             return {}
         self._has_run = True
@@ -111,7 +111,7 @@ class RayFleet:
         threads = config.search.threads or 1
         capacity = resources["GPU"] if on_gpu else resources.get("CPU", 0) // threads
         max_workers = config.search.workers or int(capacity) or 1
-        pending = self._sweep.pending(wrapping_up=time.time() >= self._wrap_up_at)
+        pending = self._sweep.pending(finals_only=time.time() >= self._wrap_up_at)
         device = "cuda:0" if on_gpu else "cpu"  # Ray shows each task only its own GPU.
         lanes = share_of_tasks(self._sweep, max_workers) if on_gpu and not config.search.workers else 1
         task_config = self._task_config(Placement(device, threads, lanes))
@@ -139,7 +139,7 @@ class RayFleet:
                     self._crashes += 1
                 if self._crashes > MAX_CRASHES * (len(self._sweep.spec.plan) + 1):
                     raise SweepError(f"Ray's workers keep dying: {error}") from None
-            self._claims.declare_ended(machine, "ended")
+            self._claims.declare_machine_ended(machine)
 
     def stop(self) -> None:
         self._stopping.set()

@@ -12,7 +12,7 @@ from spotsweep.errors import BadInput
 from spotsweep.state.sweep import holds_sweep
 from spotsweep.store import FolderStore
 from spotsweep_flows.access.lock import Refused, check_in_place
-from spotsweep_flows.access.presence import announce
+from spotsweep_flows.access.presence import register_controller
 from spotsweep_flows.access.sweeps import Pointer, read_pointer, results_folder
 from spotsweep_flows.backends.base import Backend, Connection
 from spotsweep_flows.inputs import Inputs
@@ -27,7 +27,7 @@ class RunRequest:
     backend: Backend
     folder: Path  # The sweep folder; or, when that is in S3, where its results are copied.
     address: str | None = None  # The sweep's s3:// address. Unless it is given, a cloud sweep gets a new one.
-    promote: bool = False
+    promote: bool = False  # Whether the model may become MLflow's champion.
     started: float = field(default_factory=time.time)  # A cancel from then on is meant for this run.
 
     @classmethod
@@ -43,9 +43,11 @@ class RunRequest:
 
     @cached_property
     def results(self) -> FolderStore:
+        """The local `folder`, as a store."""
         return FolderStore(self.folder)
 
     def check_folder(self) -> None:
+        """Raise if the local folder has been moved or deleted."""
         check_in_place(self.folder)
 
     @contextmanager
@@ -53,11 +55,13 @@ class RunRequest:
         """Connect to the backend. If the sweep lives in S3, leave a pointer to it in the local folder."""
         existing = _existing_sweep(self.folder)
         address = self.address or (existing.url if existing else None)
-        if existing and (existing.on != _recorded_name(self.backend, address) or existing.url not in (None, address)):
+        if existing and existing.on != _recorded_name(self.backend, address):
             raise Refused(f"{self.folder} holds a sweep that runs --on {existing.on}. Choose another --out.")
+        if existing and existing.url not in (None, address):
+            raise Refused(f"{self.folder} holds the results of {existing.url}. Work in another folder.")
         with self.backend.connect(self.inputs, self.results, address, lock) as connection:
             if connection.store is not self.results:
-                announce(connection.store, self.results)
+                register_controller(connection.store, self.results)
                 Pointer(self.backend.name, connection.store.url, connection.region).save(self.results)
                 say(f"The sweep lives in {connection.store.url}")
             yield connection
@@ -75,7 +79,7 @@ def _recorded_name(backend: Backend, address: str | None) -> str:
     """Return the backend name that `_existing_sweep` would give for a sweep that this backend had run."""
     if address:
         return backend.name
-    return backend.disk_name or backend.name
+    return backend.resume_family or backend.name
 
 
 def _default_folder(name: str, backend: Backend) -> Path:

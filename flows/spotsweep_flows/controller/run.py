@@ -72,10 +72,10 @@ def _begin(request: RunRequest, connection: Connection) -> Sweep:
         with interruptible(cancels.is_cancelled):
             describe_data(inputs.data.summary)
     except Cancelled:
-        cancels.settle()
+        cancels.sync_marker()
         raise
     if is_new:
-        weights = inputs.dry_run_models(strict=request.backend.is_remote, launch=connection.launch_dry_run)
+        weights = inputs.dry_run_models(strict=request.backend.refuses_broken_models, launch=connection.launch_dry_run)
         save_files(store, weights)
     try:
         sweep = Sweep.begin(store, inputs.spec, inputs.data, inputs.code)
@@ -83,7 +83,7 @@ def _begin(request: RunRequest, connection: Connection) -> Sweep:
         raise Refused(str(error)) from None
     if warning := sweep.metadata.objective.too_few_images(sweep.metadata.data):
         say(warning)
-    cancels.settle()  # Only now, so that a run which is refused leaves a cancelled sweep cancelled.
+    cancels.sync_marker()  # Only now, so that a run which is refused leaves a cancelled sweep cancelled.
     verb = "Starting" if is_new else "Resuming"
     say(f"{verb} {inputs.config.name}: {sweep.progress(sweep.trials())}.")
     return sweep

@@ -8,7 +8,7 @@ from functools import partial
 
 from spotsweep.errors import SweepError
 from spotsweep.state.sweep import Sweep
-from spotsweep_flows.backends.base import Fleet, Tasks
+from spotsweep_flows.backends.base import Fleet, Steps
 from spotsweep_flows.controller.interrupt import Cancelled, interruptible
 
 RunTask = Callable[[str, Callable[[], None]], None]  # Runs a task, given its name and its work.
@@ -34,7 +34,7 @@ def _unless_cancelled(sweep: Sweep, preparation: Callable[[], None]) -> None:
             preparation()
 
 
-def _supervise(supervisors: Tasks, fleet: Fleet, run_task: RunTask, check: Callable[[], None]) -> None:
+def _supervise(supervisors: Steps, fleet: Fleet, run_task: RunTask, check: Callable[[], None]) -> None:
     """Run the supervisors together. If an error, Ctrl-C or a crash in Prefect ends the wait, stop the fleet."""
     with ThreadPoolExecutor(len(supervisors)) as threads:
         try:

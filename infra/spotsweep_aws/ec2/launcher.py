@@ -32,7 +32,7 @@ class Launcher:
         self._slot = slot
         self.plan = plan  # None once it has given up.
         self.out_of_budget = False
-        self.next_pass = 0.0  # The earliest time at which to try the offers again.
+        self.next_attempt_at = 0.0  # The earliest time at which to try the offers again.
         self._offers: list[Offer] = []  # Those that are left to try in this pass.
         self._refusals: list[str] = []  # EC2's error codes in this pass.
         self._refused_since: float | None = None
@@ -101,7 +101,7 @@ class Launcher:
         refusals = set(self._refusals)
         self._refusals = []
         now = self._timing.now()
-        self.next_pass = now + self._timing.capacity / PASSES
+        self.next_attempt_at = now + self._timing.capacity / PASSES
         if refusals:
             self._wait_for_capacity(plan, launches, refusals, now)
         # An instance that ends early, or ran at a spot price, gives back some of the money that it reserved.
@@ -111,7 +111,7 @@ class Launcher:
     def _wait_for_capacity(self, plan: LaunchPlan, launches: list[Launch], refusals: set[str], now: float) -> None:
         # Instances that run, or have only just ended, count against the quota.
         ends = [launch.end for launch in launches if launch.instance]
-        is_using_quota = any(not end or now < end.at + self._timing.visible for end in ends)
+        is_using_quota = any(not end or now < end.at + self._timing.propagation for end in ends)
         names = [instance_type.name for instance_type in plan.types]
         if refusals <= NO_QUOTA and not is_using_quota:
             raise CloudError(f"The account's vCPU quota admits no {' or '.join(names)}. {quota_advice(names)}")

@@ -41,7 +41,7 @@ def reap(aws: Aws, stack: Stack, *, all_volumes: bool = False) -> list[str]:
                 delete_volume(aws, stack, volume["VolumeId"])
                 removed.append(volume["VolumeId"])
     for resource, created in schedules.items():
-        if resource not in alive and (all_volumes or timing.now() > created + timing.visible):
+        if resource not in alive and (all_volumes or timing.now() > created + timing.propagation):
             deadman.disarm(aws, stack, resource)
             removed.append(f"the schedule of {resource}")
     return removed

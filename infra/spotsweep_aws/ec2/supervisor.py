@@ -47,7 +47,7 @@ class InstanceSupervisor:
         self._volumes = Volumes(context, slot)
         self._error: Exception | None = None  # To be raised once the instance and its volume are gone.
         self._failing_since: float | None = None
-        self._armed: set[str] = set()
+        self._watched_instances: set[str] = set()
         self._hang_detectors: dict[int, HangDetector] = defaultdict(lambda: HangDetector(context))
 
     @property
@@ -57,7 +57,8 @@ class InstanceSupervisor:
     def step(self) -> bool:
         """Do what can be done now, and return True once nothing is left to do or to release.
 
-        An error that retrying cannot cure is raised only after the instance and its volume have been released.
+        An error that retrying cannot cure is raised once the instance and its volume have been released. A second
+        error, a long outage or an expired login is raised at once, since nothing could be released.
         """
         try:
             is_done = self._step()
@@ -81,13 +82,13 @@ class InstanceSupervisor:
             if launch.instance:
                 self._terminate(launch, "stopped")
             else:
-                self._launcher.send(launch)
+                self._launcher.send(launch)  # Sending it again is idempotent, and tells us the instance to end.
         return launch
 
     def _retry_seconds(self, error: Exception) -> float:
         if is_transient(error):
             return self._timing.outage
-        return self._timing.visible if is_new_role(error) else 0
+        return self._timing.propagation if is_new_role(error) else 0
 
     def _open_launch(self, launches: list[Launch]) -> Launch | None:
         """Return the slot's launch that has not ended, if there is one."""
@@ -106,7 +107,7 @@ class InstanceSupervisor:
             launcher.send(launch, may_retry=not self._error)
         elif is_ending or not launcher.plan or not self._context.work.has_unclaimed_tasks():
             return self._volumes.release(ended)
-        elif self._timing.now() >= launcher.next_pass:
+        elif self._timing.now() >= launcher.next_attempt_at:
             launcher.try_offers(launcher.plan, launches, self._volumes.zone())
         if not self._error and (launch := self._open_launch(self._ledger.launches())):
             self._arm(launch)
@@ -114,16 +115,16 @@ class InstanceSupervisor:
 
     def _arm(self, launch: Launch) -> None:
         """Schedule the instance's termination for just after its deadline."""
-        if launch.instance and launch.instance not in self._armed:
+        if launch.instance and launch.instance not in self._watched_instances:
             deadman.arm(self._aws, self._context.stack, launch.instance, launch.order.deadline + self._timing.shutdown)
-            self._armed.add(launch.instance)
+            self._watched_instances.add(launch.instance)
 
     def _watch(self, launch: Launch, earlier: list[Launch], is_ending: bool) -> None:
         timing = self._timing
         now = timing.now()
         instance = self._describe(launch)
         launched_at = launch.answered or launch.order.at
-        is_young = now < launched_at + timing.visible
+        is_young = now < launched_at + timing.propagation
         state = instance.get("State", {}).get("Name", "unseen" if is_young else "terminated")
         if state == "terminated":
             self._record_end(launch.number, instance)
@@ -167,7 +168,7 @@ class InstanceSupervisor:
         self._context.say(f"{launch.instance} has ended: {END_DESCRIPTIONS.get(end.reason, end.reason)}.")
         if end.reason == "failed":
             self._fail(launch, f"The instance {launch.instance} failed: {end.message}")
-        if launch.instance in self._armed:  # One that ended before this run began is no reason to stop it.
+        if launch.instance in self._watched_instances:  # One that ended before this run began is no reason to stop it.
             self._check_progress(launch, end)
 
     def _check_progress(self, launch: Launch, end: Exit) -> None:

@@ -117,7 +117,7 @@ class Volumes:
 
     def _is_recent(self, moment: float) -> bool:
         """Whether EC2's replies may not yet show a change that was made at this moment."""
-        return self._timing.now() < moment + self._timing.visible
+        return self._timing.now() < moment + self._timing.propagation
 
 
 def _created_for(launches: list[Launch], volumes: dict[str, dict[str, Any]]) -> set[str]:

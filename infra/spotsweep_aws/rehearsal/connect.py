@@ -13,7 +13,7 @@ from spotsweep_aws.rehearsal.strict import Strict
 REGION = "us-east-1"
 TIMING = Timing(
     poll=0.4,
-    visible=5,
+    propagation=5,
     shortest_launch=5,
     useful_launch=60,
     boot=300,

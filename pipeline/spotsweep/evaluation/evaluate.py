@@ -120,7 +120,7 @@ class Evaluation:
             intervals |= {name: by_class[name][:, positive] for name in ("f1", "precision", "recall", "specificity")}
         for name in {self.objective.metric, *intervals}:
             if self.data.grouped or name not in intervals:
-                scorer = self.rule.scorer(name, self.logits["test"], self.labels["test"])
+                scorer = self.rule.metric_on_rows(name, self.logits["test"], self.labels["test"])
                 resampled = bootstrap(scorer, self.groups["test"], _resamples(name))
                 intervals[name] = widest(intervals.get(name, resampled), resampled)
         return intervals
@@ -196,7 +196,7 @@ class Evaluation:
         """Return a function that scores the trial on some rows of the validation split, as the search did."""
         logits = load(read(self.sweep.store, keys.logits(trial.number)))["val"]
         rule = self._scorer_for(trial, objective).rule(logits, for_selection=True)
-        return rule.scorer(objective.metric, logits, self.labels["val"])
+        return rule.metric_on_rows(objective.metric, logits, self.labels["val"])
 
     def _served_rule(self, trial: Trial, val_logits: np.ndarray) -> DecisionRule:
         rule = self._scorer_for(trial, self.objective).rule(val_logits)

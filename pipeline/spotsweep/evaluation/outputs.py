@@ -8,7 +8,7 @@ import numpy as np
 
 from spotsweep.evaluation.evaluate import Evaluation
 from spotsweep.evaluation.report import render_report
-from spotsweep.evaluation.selection import export_error, outcomes_of, outcomes_to_publish
+from spotsweep.evaluation.selection import ended_finals, export_error, outcomes_to_publish
 from spotsweep.serving.classifier import FORMAT
 from spotsweep.serving.csv import write_rows
 from spotsweep.spec.load import dump
@@ -55,10 +55,10 @@ def stored_status(sweep: Sweep) -> Status:
 
 def retry_failed_test(sweep: Sweep) -> None:
     """Let the next run test the winner again, if its test has failed. Call this only while no worker runs."""
-    for final, outcome in outcomes_of(sweep, sweep.trials()):
+    for final, outcome in ended_finals(sweep, sweep.trials()):
         if final.kind == FinalKind.WINNER and outcome.error:
             sweep.store.delete(keys.final_outcome(final.name))
-            Claims(sweep.store).forget(final.name)
+            Claims(sweep.store).delete_claims(final.name)
 
 
 def _build_outputs(sweep: Sweep, cloud: Spending | None, stopped: Status) -> Outputs:
@@ -100,7 +100,7 @@ def _summaries(trials: dict[int, Trial]) -> list[TrialSummary]:
 
 def _winner_error(sweep: Sweep, trials: dict[int, Trial]) -> str | None:
     """Return why the best trial gives no model, if its test or its export has failed."""
-    outcomes = outcomes_of(sweep, trials)
+    outcomes = ended_finals(sweep, trials)
     for final, outcome in outcomes:
         if final.kind == FinalKind.WINNER and outcome.error:
             return f"Trial {final.trial.number} won, but could not be tested: {outcome.error}"

@@ -10,14 +10,14 @@ Outcomes = list[tuple[Final, FinalOutcome]]  # The finals that have ended. The w
 
 
 def outcomes_to_publish(sweep: Sweep, trials: dict[int, Trial]) -> Outcomes:
-    """Return the outcomes of the best winner that has a model.
+    """Return the outcomes of the tested winner whose model is most complete. Ties go to the better score.
 
-    A better trial takes over only once its own model is complete.
+    So a better trial takes over only once its own model is complete.
     """
     return max(_tested_winners(sweep, trials), key=_completeness, default=[])
 
 
-def outcomes_of(sweep: Sweep, trials: dict[int, Trial]) -> Outcomes:
+def ended_finals(sweep: Sweep, trials: dict[int, Trial]) -> Outcomes:
     """Return the finals that these trials call for and that have ended, each with its outcome."""
     return [(final, outcome) for final in sweep.finals(trials) if (outcome := sweep.outcome(final))]
 
@@ -32,12 +32,14 @@ def _tested_winners(sweep: Sweep, trials: dict[int, Trial]) -> Iterator[Outcomes
     stored = sweep.store.list(keys.FINALS)
 
     def was_tested(trial: Trial) -> bool:
+        """Retrained trials count too, so that each winner comes with the comparison of its time."""
         finals = (Final(kind=kind, index=0, trial=trial) for kind in (FinalKind.WINNER, FinalKind.RETRAIN))
         return any(keys.final_outcome(final.name) in stored for final in finals)
 
     ranked = [trial for trial in sweep.ranked(trials, "complete") if was_tested(trial)]
     for rank in range(len(ranked)):
-        outcomes = outcomes_of(sweep, {trial.number: trial for trial in ranked[rank:]})
+        # With the better trials hidden, this one is the winner.
+        outcomes = ended_finals(sweep, {trial.number: trial for trial in ranked[rank:]})
         if any(final.kind == FinalKind.WINNER and not outcome.error for final, outcome in outcomes):
             yield outcomes
 

@@ -22,7 +22,7 @@ class DecisionRule:
     """A rule turns logits into decisions and probabilities. It decides for the largest of the logits plus `bias`."""
 
     positive: int | None
-    bias: np.ndarray
+    bias: np.ndarray  # It moves the decisions, but not the probabilities.
     offset: np.ndarray  # Turns logits that were trained on balanced classes into those for the classes as they occur.
     temperature: float = 1.0
 
@@ -38,20 +38,20 @@ class DecisionRule:
     def decide(self, logits: np.ndarray) -> np.ndarray:
         return (logits + self.bias).argmax(1)
 
-    def scorer(self, metric: str, logits: np.ndarray, labels: np.ndarray) -> Callable[[Rows], float]:
+    def metric_on_rows(self, metric: str, logits: np.ndarray, labels: np.ndarray) -> Callable[[Rows], float]:
         """Return a function that computes the metric on any selection of the rows."""
         decisions = self.decide(logits)
         corrected = self.calibrated_logits(logits)
 
         def score(rows: Rows) -> float:
-            # The other metrics use the logits only to count the classes.
+            # A metric of the decisions alone reads only the number of classes from the logits.
             selected = corrected[rows] if metric in metrics.FROM_LOGITS else corrected
             return metrics.score(metric, labels[rows], selected, decisions[rows], self.positive)
 
         return score
 
     def score(self, metric: str, logits: np.ndarray, labels: np.ndarray) -> float:
-        return self.scorer(metric, logits, labels)(slice(None))
+        return self.metric_on_rows(metric, logits, labels)(slice(None))
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ class Scorer:
         if self.objective.has_operating_point:
             bias = self._operating_point_bias(val_logits, for_selection)
         else:
+            # Balanced accuracy is highest when the prior is taken out.
             removed_share = 1.0 if self.objective.metric == "balanced_accuracy" else 0.0
             bias = offset - log_prior * removed_share
         return DecisionRule(self.objective.positive, bias, offset)
@@ -84,14 +85,15 @@ class Scorer:
         return 0.0 if math.isnan(score) else self.objective.sign * score
 
     def _operating_point_bias(self, val_logits: np.ndarray, for_selection: bool) -> np.ndarray:
-        """Return the bias that keeps the guarded class's error rate within the operating point's bound."""
-        guarded, max_error, needed = self.objective.guarantee()
-        leads = (val_logits[:, guarded] - val_logits[:, 1 - guarded])[self.val_labels == guarded]
-        if len(leads) >= 2 * needed:  # The search favours lucky thresholds, so the served one is set on other images.
-            leads = leads[1::2] if for_selection else leads[::2]
-        misses = max(0, misses_allowed(len(leads), max_error))
-        threshold = float(np.sort(leads)[misses]) - MARGIN
-        return -threshold * np.eye(2)[guarded]
+        """Return the bias that keeps the bounded class's error rate within the operating point's bound."""
+        bounded_class, max_error, min_images = self.objective.guarantee()
+        margins = (val_logits[:, bounded_class] - val_logits[:, 1 - bounded_class])[self.val_labels == bounded_class]
+        # The search favours lucky thresholds, so the served one is set on other images.
+        if len(margins) >= 2 * min_images:
+            margins = margins[1::2] if for_selection else margins[::2]
+        misses = max(0, misses_allowed(len(margins), max_error))  # With too few images, nothing is guaranteed.
+        threshold = float(np.sort(margins)[misses]) - MARGIN
+        return -threshold * np.eye(2)[bounded_class]
 
 
 @cache
@@ -122,7 +124,7 @@ def fit_calibration(logits: np.ndarray, labels: np.ndarray, log_prior: np.ndarra
         log_temperature, share = point
         log_probabilities = metrics.log_softmax((logits + share * log_prior) / math.exp(log_temperature))
         cross_entropy = -log_probabilities[np.arange(len(labels)), labels].sum()
-        # The second term is one more image with every label, which keeps a flawless split from a temperature of 0.
+        # The second term is a uniformly labelled extra image, which keeps a flawless split from a temperature of 0.
         # The third pulls the share towards the theory's where the images leave it in doubt.
         return cross_entropy - log_probabilities.mean() + (1 - share) ** 2
 

@@ -44,29 +44,29 @@ class Objective(BaseModel):
         """Return the class whose error rate is bounded, the bound, and the fewest images that can show it."""
         positive = self.positive or 0
         if self.min_recall:
-            guarded = positive
+            bounded_class = positive
             max_error = 1 - self.min_recall
         else:
-            guarded = 1 - positive
+            bounded_class = 1 - positive
             max_error = self.max_fpr or 0
-        needed = math.ceil(math.log(RISK) / math.log(1 - max_error))
-        return guarded, max_error, needed
+        min_images = math.ceil(math.log(RISK) / math.log(1 - max_error))
+        return bounded_class, max_error, min_images
 
     def too_few_images(self, data: DataSummary) -> str | None:
         """Return why the operating point's target cannot be shown on this validation split, or None if it can."""
         if not self.has_operating_point:
             return None
-        guarded, _, needed = self.guarantee()
-        have = data.counts["val"][guarded]
-        if have >= 2 * needed:
+        bounded_class, _, min_images = self.guarantee()
+        have = data.counts["val"][bounded_class]
+        if have >= 2 * min_images:
             return None
         target = f"min_recall {self.min_recall}" if self.min_recall else f"max_fpr {self.max_fpr}"
-        count = f"validation images of {data.classes[guarded]}, and there are {have}"
-        if have < needed:
-            return f"{target} cannot be shown: that takes {needed} {count}. The threshold promises nothing."
+        count = f"validation images of {data.classes[bounded_class]}, and there are {have}"
+        if have < min_images:
+            return f"{target} cannot be shown: that takes {min_images} {count}. The threshold promises nothing."
         return (
             f"{target} is less than 95% sure, because the images that set the threshold also choose the winner. "
-            f"Keeping the two apart takes {2 * needed} {count}."
+            f"Keeping the two apart takes {2 * min_images} {count}."
         )
 
 

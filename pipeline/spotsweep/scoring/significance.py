@@ -87,6 +87,7 @@ def gains(metric: str, labels: np.ndarray, first: Predictions, second: Predictio
     if metric == "balanced_accuracy":
         sizes = np.bincount(labels)
         return wins / sizes[labels] / np.count_nonzero(sizes)
+    assert metric == "accuracy", metric
     return wins / len(labels)
 
 

@@ -63,7 +63,7 @@ class Searcher:
                 trial = self._add(number)
         return Recipe.model_validate(trial.user_attrs["recipe"]), params_of(trial)
 
-    def knows_enough(self, number: int, unfinished: list[int]) -> bool:
+    def has_enough_results(self, number: int, unfinished: list[int]) -> bool:
         """Return whether a trial is worth proposing now, or had better wait for the results of running ones.
 
         TPE and GP need the results of their random trials, and of at least half of all the earlier trials.

@@ -124,7 +124,7 @@ class Optimizer(Section):
             advice = suggest(self.name, [*OPTIMIZERS, "my_opt.py:build"])
             refuse("name", f"no optimizer {self.name!r}. {advice}")
         applicable = ["args"] if is_user_code else OPTIMIZERS[self.name]
-        for key in ("momentum", "beta2", "full_matrix", "weight_decay", "args"):
+        for key in sorted({"args"}.union(*OPTIMIZERS.values()) - {"lr"}):
             if key not in applicable and getattr(self, key) != Optimizer.model_fields[key].default:
                 refuse(key, f"{self.name} has no such setting. Remove it, or give each optimizer its own block.")
         return self

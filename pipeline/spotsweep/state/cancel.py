@@ -8,6 +8,7 @@ from spotsweep.store import Store
 
 
 def request_cancel(store: Store) -> None:
+    """Write both keys. A resuming run deletes the marker, but the record survives even if it races with that run."""
     request = json.dumps({"format": 1, "at": time.time()}).encode()
     store.put(keys.LAST_CANCEL, request)
     store.put(keys.CANCEL, request)
@@ -26,7 +27,7 @@ class CancelWatch:
     def __init__(self, store: Store, local: Store, started: float) -> None:
         self._store = store
         self._stores = [store] if local.url == store.url else [store, local]
-        # Only the requests that are here already need a clock, which may be another computer's.
+        # Requests that are here already are judged by their time. Later ones count by being new, since clocks differ.
         markers = self._read(keys.CANCEL)
         records = self._read(keys.LAST_CANCEL)
         recent = {record for record in records if started <= json.loads(record)["at"] <= time.time()}
@@ -37,12 +38,12 @@ class CancelWatch:
         requests = self._read(keys.CANCEL) | self._read(keys.LAST_CANCEL)
         return bool(requests - self._earlier)
 
-    def settle(self) -> None:
+    def sync_marker(self) -> None:
         """Leave the marker in the sweep folder if this run is cancelled, and only then."""
         if not self.is_cancelled():
             for store in self._stores:
                 store.delete(keys.CANCEL)
-        if self.is_cancelled():
+        if self.is_cancelled():  # Ask again, since a request may have come during the deletion.
             request_cancel(self._store)
 
     def _read(self, key: str) -> set[bytes]:

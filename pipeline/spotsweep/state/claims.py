@@ -21,7 +21,7 @@ class ClaimStatus:
 
     holder: str | None  # None when the task is free.
     attempts: int
-    crashed: list[str]  # The owners that crashed on it. Reclaims and stops are not the task's fault.
+    crashed: list[str]  # The owners that crashed on it. Spot interruptions and stops are not the task's fault.
 
 
 def machine_of(owner: str) -> str:
@@ -47,7 +47,7 @@ class Claims:
         ended = {PurePosixPath(key).name for key in self._store.list(keys.ENDED)}
         return {task: _status([self._owners[key] for key in attempts], ended) for task, attempts in wanted.items()}
 
-    def free(self, tasks: Iterable[str]) -> list[str]:
+    def unclaimed(self, tasks: Iterable[str]) -> list[str]:
         """Return those of the tasks that nobody holds."""
         return [task for task, status in self.survey(tasks).items() if not status.holder]
 
@@ -55,25 +55,29 @@ class Claims:
         """Declare that every machine with a claim has ended. Only the holder of the folder's lock can know that."""
         machines = {machine_of(status.holder) for status in self.survey().values() if status.holder}
         for machine in machines:
-            self.declare_ended(machine, "ended")
+            self.declare_machine_ended(machine)
 
     def take(self, task: str, status: ClaimStatus, owner: str) -> bool:
         """Claim a free task's next attempt. It returns False if another owner got there first."""
         return self._store.create(keys.claim(task, status.attempts), owner.encode())
 
-    def forget(self, task: str) -> None:
+    def delete_claims(self, task: str) -> None:
         """Start a task's count of crashes afresh. Call it only while no worker runs."""
         for key in self._store.list(keys.CLAIMS):
             if keys.claimed_task(key) == task:
                 self._store.delete(key)
 
-    def declare_ended(self, machine_or_owner: str, how: str) -> None:
-        """Free the claims of a machine or a process. For a process, that counts as a crash on each of its tasks."""
-        self._store.create(keys.ended(machine_or_owner), how.encode())
+    def declare_machine_ended(self, machine: str) -> None:
+        """Free the claims of all of a machine's processes, without counting a crash against their tasks."""
+        self._store.create(keys.ended(machine), b"ended")
+
+    def declare_crashed(self, owner: str, how: str) -> None:
+        """Free a process's claims, and count a crash against each of its tasks."""
+        self._store.create(keys.ended(owner), how.encode())
 
     def declare_stopped(self, owner: str) -> None:
         """Free a process's claims without counting a crash against their tasks."""
-        self.declare_ended(f"{owner}.stopped", "stopped")
+        self._store.create(keys.ended(f"{owner}.stopped"), b"stopped")
 
     def how_ended(self, owner: str) -> str:
         return read(self._store, keys.ended(owner)).decode()
@@ -86,5 +90,5 @@ def _status(owners: list[str], ended: set[str]) -> ClaimStatus:
         latest = owners[-1]
         if ended.isdisjoint((latest, f"{latest}.stopped", machine_of(latest))):
             holder = latest
-    crashed = [owner for owner in owners if owner in ended]
+    crashed = [owner for owner in owners if owner in ended]  # Only a crash is stored under the bare name.
     return ClaimStatus(holder, len(owners), crashed)

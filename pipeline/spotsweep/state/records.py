@@ -91,6 +91,6 @@ class FinalOutcome(BaseModel):
     """This record says how a final's training and export ended."""
 
     state: TrialState
-    error: str | None = None
-    export_error: str | None = None
+    error: str | None = None  # Why it could not be tested.
+    export_error: str | None = None  # Why it could not be exported, though it was tested.
     curvature: dict[str, float | None] = {}

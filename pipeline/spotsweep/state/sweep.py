@@ -190,13 +190,13 @@ class Sweep:
         data = self.store.get(keys.final_outcome(final.name))
         return FinalOutcome.model_validate_json(data) if data else None
 
-    def pending(self, *, wrapping_up: bool = False) -> dict[str, int | Final]:
+    def pending(self, *, finals_only: bool = False) -> dict[str, int | Final]:
         """Return the tasks that are left, by name.
 
-        They are the numbers of the unfinished trials. Once there are none, or when `wrapping_up`, they are the finals.
+        They are the numbers of the unfinished trials. Once there are none, or with `finals_only`, they are the finals.
         """
         trials = self.trials()
-        if not wrapping_up and (numbers := self.unfinished(trials)):
+        if not finals_only and (numbers := self.unfinished(trials)):
             return {f"trial-{number}": number for number in numbers}
         stored = self.store.list(keys.FINALS)
         return {final.name: final for final in self.finals(trials) if keys.final_outcome(final.name) not in stored}

@@ -144,7 +144,7 @@ def count_step() -> None:
         lane.count_step()
 
 
-def drain() -> None:
+def wait_for_device() -> None:
     """Call this before reading from the device, which would otherwise wait without letting the other lanes run."""
     if lane := _current.get():
         lane.wait_for(lane.stream.record())

@@ -69,7 +69,7 @@ class Network(nn.Module):
             if parameter.requires_grad and parameter.ndim > 1 and not self._is_exempt(name)
         }
 
-    def trained(self) -> nn.Module:
+    def trainable_part(self) -> nn.Module:
         """Return the part of the model that training changes."""
         return self.classifier() if self.frozen else self.model
 

@@ -92,7 +92,7 @@ class Trainer:
         self.progress = TrainingProgress()
         self.best_weights: dict[str, Tensor] = {}  # Those of `best_epoch`.
         self.best_logits = torch.empty(0)  # That epoch's validation logits.
-        self._keeps_last = False
+        self._last_counts_as_best = False
 
     @property
     def position(self) -> int:
@@ -101,9 +101,9 @@ class Trainer:
 
     @property
     def best_epoch(self) -> int:
-        """The best epoch's index. Once training is done, the last epoch counts as best if it is as good."""
+        """The best epoch's index. Once training is done, that is the last, unless another leads beyond noise."""
         curve = self.progress.curve
-        return len(curve) - 1 if self._keeps_last else best_epoch(curve)
+        return len(curve) - 1 if self._last_counts_as_best else best_epoch(curve)
 
     @property
     def done(self) -> bool:
@@ -117,11 +117,11 @@ class Trainer:
         return train.patience is not None and has_stalled(curve, train.patience, warmup_epochs)
 
     def run_epoch(self, should_pause: Callable[[], bool]) -> bool:
-        """Train until the epoch ends or `should_pause` says so. Return True if the epoch ended without diverging."""
+        """Train until the epoch ends or `should_pause` says so. Return False if it has paused or diverged."""
         progress = self.progress
         began = time.monotonic()
         loss = self.train_steps(should_pause)
-        lanes.drain()
+        lanes.wait_for_device()
         progress.loss = loss.item()
         progress.diverged = not math.isfinite(progress.loss)
         progress.seconds += time.monotonic() - began
@@ -134,12 +134,12 @@ class Trainer:
         self.network.train()
         if self._graphed:
             self._graphed.check_attributes()
-        batches = self._load_epoch()
+        batch_sizes = self._load_epoch()
         self._train_step.loss.fill_(self.progress.loss)
         while self.progress.step < self._steps:
             step_seed = (self._seed + self.position + 1) * SEED_MULTIPLIER % 2**32
             self._seed_generators(step_seed)
-            self._take_step(batches)
+            self._take_step(batch_sizes)
             self.progress.step += 1
             heartbeat()
             lanes.count_step()
@@ -151,7 +151,7 @@ class Trainer:
         """Return all that is needed to resume. Its keys are stored in checkpoints, so they must not change."""
         return {
             "progress": asdict(self.progress),
-            "network": self.network.trained().state_dict(),
+            "network": self.network.trainable_part().state_dict(),
             "stepper": self._train_step.update.state_dict(),
             "kept": self.best_weights,
             "kept_logits": self.best_logits,
@@ -161,7 +161,7 @@ class Trainer:
         self.progress = TrainingProgress(**state["progress"])
         self.best_weights = state["kept"]
         self.best_logits = state["kept_logits"]
-        self.network.trained().load_state_dict(state["network"])
+        self.network.trainable_part().load_state_dict(state["network"])
         self._train_step.update.load_state_dict(state["stepper"])
 
     def _frozen_features(self) -> tuple[Features | None, Features | None]:
@@ -182,14 +182,14 @@ class Trainer:
         stream = lanes.current_stream()
         if not (stream and train.cuda_graph and update.is_capturable and train.batch_size != "full"):
             return None
-        step = partial(self._train_step.step, [size], size)
+        step = partial(self._train_step.step, batch_sizes=[size], count=size)
         return GraphedStep(step, stream, [*self.network.modules(), *update.optimizers], self._log)
 
-    def _take_step(self, batches: Iterator[int]) -> None:
+    def _take_step(self, batch_sizes: Iterator[int]) -> None:
         if self._recipe.train.batch_size == "full":
-            self._train_step.step(batches, len(self._rows))
+            self._train_step.step(batch_sizes, len(self._rows))
             return
-        size = next(batches)
+        size = next(batch_sizes)
         if size == self._plan.batch_size and self._graphed:
             self._graphed()
         else:
@@ -198,11 +198,13 @@ class Trainer:
     def _load_epoch(self) -> Iterator[int]:
         epoch = len(self.progress.curve)
         seed = stable_seed(self._seed, "epoch", epoch)
-        rows, params = plan_epoch(self._recipe, self._context.shape, self._context.train.labels, self._rows, seed)
+        rows, augment_params = plan_epoch(
+            self._recipe, self._context.shape, self._context.train.labels, self._rows, seed
+        )
         if self._train_features:
-            rows = self._train_features.rows_of(rows, params)
+            rows = self._train_features.rows_of(rows, augment_params)
         lr_factors = [self._lr_factor(epoch * self._steps + step) for step in range(self._steps)]
-        return self._plan.load(rows, params, np.repeat(lr_factors, self._step_sizes), self.progress.step)
+        return self._plan.load(rows, augment_params, np.repeat(lr_factors, self._step_sizes), self.progress.step)
 
     def _seed_generators(self, seed: int) -> None:
         seed_device(self._device, seed)
@@ -229,7 +231,7 @@ class Trainer:
         epoch = {
             "train_loss": progress.loss / len(self._rows),
             "val_loss": val_loss,
-            "merit": self._objective(logits.numpy()),
+            "merit": self._objective(logits.numpy()),  # The objective value, as checkpoints spell it.
             "lr": self._recipe.optimizer.lr * self._lr_factor(self.position - 1),
             "seconds": progress.seconds + time.monotonic() - began,
             "time": time.time(),
@@ -242,9 +244,11 @@ class Trainer:
         """Copy the weights if the epoch that gave these validation logits, the latest, is now the best."""
         latest = len(self.progress.curve) - 1
         if self.done and self.best_epoch < latest:
-            self._keeps_last = not leads_beyond_noise(self.best_logits.numpy(), logits.numpy(), self._objective)
+            self._last_counts_as_best = not leads_beyond_noise(
+                self.best_logits.numpy(), logits.numpy(), self._objective
+            )
         if self.best_epoch == latest:
-            weights = self.network.trained().state_dict()
+            weights = self.network.trainable_part().state_dict()
             self.best_weights = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
             self.best_logits = logits
 
@@ -259,5 +263,5 @@ def predict(network: Network, images: Images, rows: np.ndarray) -> Tensor:
     for batch, pixels in zip(batch_slices, images.batches(rows, batch_slices), strict=True):
         logits[batch] = network(to_float(pixels))
         heartbeat()
-    lanes.drain()
+    lanes.wait_for_device()
     return logits.cpu()

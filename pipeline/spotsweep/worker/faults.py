@@ -47,7 +47,7 @@ def _fault_behind(error: BaseException) -> DeviceFault | MachineFault | None:
 def _earlier_fault() -> DeviceFault | None:
     """Ask the GPU whether it has failed. A CUDA error comes late, and in any disguise, to the next trial to use it."""
     try:
-        lanes.drain()
+        lanes.wait_for_device()
     except RuntimeError as error:
         return DeviceFault(first_line(error))
     return None

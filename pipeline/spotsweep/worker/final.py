@@ -81,7 +81,7 @@ class FinalTask:
             network = trainer.network
             best_weights = trainer.best_weights
         with self._runner.computing():
-            network.trained().load_state_dict(best_weights)
+            network.trainable_part().load_state_dict(best_weights)
         return network
 
     def _train(self) -> Trainer:

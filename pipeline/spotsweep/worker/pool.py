@@ -26,10 +26,10 @@ POLL_SECONDS = 0.2
 OVERRUN_SECONDS = 10  # How long a trial may be silent once its time is up, before it is killed.
 
 
-def share_of_tasks(sweep: Sweep, sharers: int) -> int:
+def share_of_tasks(sweep: Sweep, machines_or_gpus: int) -> int:
     """Return the most tasks that one machine or GPU should take at once. If it took more, others would stand idle."""
     tasks = max(len(sweep.pending()), sweep.spec.config.evaluate.bagging or 1)
-    return math.ceil(tasks / sharers)
+    return math.ceil(tasks / machines_or_gpus)
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Pool:
         self._context: Any = multiprocessing.get_context(start_method)
         self._serials = itertools.count()
         self._workers: list[WorkerProcess] = []
-        self._idle_crashes = 0
+        self._crashes_without_a_task = 0
 
     def run(self, placements: list[Placement], should_stop: Callable[[], bool]) -> bool:
         """Keep a worker at each placement. Return True once no work is left, or False if told to stop before that."""
@@ -93,7 +93,7 @@ class Pool:
     def _supervise(self) -> None:
         began = time.monotonic()
         wait([worker.process.sentinel for worker in self._workers], POLL_SECONDS)
-        waited = min(time.monotonic() - began, 2 * POLL_SECONDS)  # Any longer, and we were suspended.
+        waited = min(time.monotonic() - began, 2 * POLL_SECONDS)  # A laptop's sleep must not count as a stall.
         stall_seconds = 60 * self._search.stall_minutes
         for worker in list(self._workers):
             worker.watchdog.tick(waited)
@@ -107,19 +107,22 @@ class Pool:
                 self._kill_overrunning(worker)
 
     def _retire(self, worker: WorkerProcess, outcome: Outcome) -> None:
-        """Remove a worker that has ended. If it crashed, release its claims and start another."""
+        """Remove a worker that has ended. If it crashed, release its claims and start another.
+
+        If several lanes ran out of memory together, the new worker gets half as many.
+        """
         self._workers.remove(worker)
         if outcome.kind == "drained":
             return
         if outcome.kind == "machine fault":
             raise MachineFault(outcome.message)
         print(f"worker {worker.owner} crashed: {outcome.message}", flush=True)
-        pending = self._sweep.pending() | self._sweep.pending(wrapping_up=True)
+        pending = self._sweep.pending() | self._sweep.pending(finals_only=True)
         held = sum(status.holder == worker.owner for status in self._claims.survey(pending).values())
-        self._claims.declare_ended(worker.owner, outcome.message)
+        self._claims.declare_crashed(worker.owner, outcome.message)
         if not held:
-            self._idle_crashes += 1
-        if self._idle_crashes > MAX_CRASHES * (len(self._workers) + 1):
+            self._crashes_without_a_task += 1
+        if self._crashes_without_a_task > MAX_CRASHES * (len(self._workers) + 1):  # So many for each worker.
             raise MachineFault(f"Workers keep crashing while they run no trial: {outcome.message}")
         was_crowded = outcome.kind == "out of memory" and held > 1 and not self._search.workers
         self._start(replace(worker.placement, lanes=held // 2) if was_crowded else worker.placement)

@@ -13,7 +13,8 @@ from spotsweep.state.sweep import Sweep
 from spotsweep.worker.config import WorkerConfig
 
 MAX_IDLE_SECONDS = 2.0
-# The share of the time that surveys may take. Reading the state of a long sweep can cost more than a short trial.
+# A survey reads the trials and their claims. In a long sweep that can cost more than a short trial, so surveys may
+# take only this share of the time.
 SURVEY_SHARE = 0.02
 
 
@@ -81,7 +82,7 @@ class TaskQueue:
         return None
 
     def _pending_now(self) -> dict[str, int | Final]:
-        return self._sweep.pending(wrapping_up=self._config.is_wrapping_up())
+        return self._sweep.pending(finals_only=self._config.is_wrapping_up())
 
     def _survey(self) -> None:
         """Read which tasks are pending and which of them are free, and tell the searcher of the latest results."""
@@ -94,6 +95,7 @@ class TaskQueue:
         self._free = deque(
             Task(name, self._pending[name], status) for name, status in statuses.items() if not status.holder
         )
+        # A free task counts as this machine's work.
         holders = {machine_of(status.holder or self._owner) for status in statuses.values()}
         self._machine_has_work = self._config.machine in holders
         self._fresh_until = time.monotonic() + (time.thread_time() - began) / SURVEY_SHARE
@@ -113,11 +115,12 @@ class TaskQueue:
             return True
         if task.is_suspect or any(other.is_suspect for other in others):
             return False
+        # Finals and retries need no sampler, and a user who set the number of workers wants them all busy.
         if not isinstance(task.subject, int) or task.status.attempts or self._sweep.spec.config.search.workers:
             return True
         unfinished = [subject for subject in self._pending.values() if isinstance(subject, int)]
-        return self._searcher.knows_enough(task.subject, unfinished)
+        return self._searcher.has_enough_results(task.subject, unfinished)
 
     def _has_ended(self, task: Task) -> bool:
         """Whether the task is over: its last owner may have finished it, and exited, between the survey's reads."""
-        return bool(task.status.attempts) and task.name not in self._sweep.pending(wrapping_up=not task.is_trial)
+        return bool(task.status.attempts) and task.name not in self._sweep.pending(finals_only=not task.is_trial)

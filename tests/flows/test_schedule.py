@@ -85,7 +85,7 @@ def test_a_served_schedule_trains_only_on_new_data_and_keeps_its_splits(here, ap
     first, second = sorted(sweeps, key=lambda sweep: sweep.metadata.created)
     assert first.manifest.placements().items() < second.manifest.placements().items()
     assert [sweep.result().cloud.launches for sweep in sweeps] == [1, 1] and champion("served") == 1
-    assert any(second.result()["mlflow"]["url"] in each["data"] for each in api("/artifacts/filter", {}))
+    assert any(second.result().mlflow.url in each["data"] for each in api("/artifacts/filter", {}))
 
 
 def test_the_deploy_workflow_is_idempotent_and_cancelling_its_run_releases_the_machine(here, api, moto):

@@ -158,3 +158,16 @@ def test_common_layers_export_and_give_torchs_values(layers):
     network = Network(resolved(model={"name": "mlp"}), SHAPE, Path())
     network.model = nn.Sequential(*layers, nn.Flatten())
     assert export.to_onnx(network)  # It compares the two.
+
+
+@pytest.mark.parametrize(
+    ("name", "side", "batch_size", "advice"),
+    [
+        ("convnext_atto", 28, 8, r"^data\.image_size: .* It runs with data\.image_size: 32"),
+        ("test_resnet", 32, 1, r"^train\.batch_size: .* Use 2 or more"),
+    ],
+)
+def test_what_would_fail_in_training_is_refused_by_its_key(name, side, batch_size, advice):
+    recipe = resolved(model={"name": f"timm/{name}", "pretrained": False}, train={"batch_size": batch_size})
+    with pytest.raises(BadInput, match=advice):
+        dry_run_recipe(recipe, DataSpec(3, (side, side), 2, [0.5] * 3, [0.2] * 3), Path(), export=False)

@@ -39,6 +39,8 @@ def test_a_file_reads_the_same_however_it_was_saved(read, encoding):
         ("optimiser: {lr: 1}", "optimiser", "Did you mean optimizer?"),
         ("train: {epoch: 3}", "train.epoch", "Did you mean epochs?"),
         ("epochs: 3", "epochs", "Indent it under train"),
+        ("schedule:\n  cron: */30 * * * *", "line 3", "put in quotes"),
+        ("schedule:\n  cron: @daily", "line 3", "put in quotes"),
         ("optimizer: {learning_rate: 1}", "optimizer.learning_rate", "Did you mean lr?"),
         ("optimizer: {name: Adam}", "optimizer.name", "Did you mean adam?"),
         ("optimizer: {lr: {log: [1, 0.1]}}", "optimizer.lr", "lower end first"),

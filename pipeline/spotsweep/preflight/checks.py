@@ -103,7 +103,8 @@ def _needs_dry_run(recipe: Recipe, shape: DataSpec) -> bool:
     """Return whether a recipe could fail to build or export. Skipping the others spares importing torch."""
     if recipe.model.name not in BUILT_IN_MODELS or _may_be_large(recipe.model, shape):
         return True
-    return bool(_named_layers(recipe) or recipe.optimizer.full_matrix or _has_user_code(recipe))
+    has_rare_setting = _named_layers(recipe) or recipe.optimizer.full_matrix or recipe.train.batch_size == 1
+    return bool(has_rare_setting or _has_user_code(recipe))
 
 
 def _may_be_large(model: Model, shape: DataSpec) -> bool:
@@ -145,6 +146,7 @@ def _build_settings(recipe: Recipe) -> dict[str, object]:
     return {
         "model": recipe.model.model_dump(),
         "layers": _named_layers(recipe),
+        "batch_of_one": recipe.train.batch_size == 1,
         "full_matrix": optimizer.full_matrix,
         "own_optimizer": is_file_reference(optimizer.name) and optimizer.name,
         "disturbs_layers": bool(regularize.dropout or regularize.hidden_noise),

@@ -91,6 +91,10 @@ def _explain_syntax_error(error: MarkedYAMLError, text: bytes | str) -> str:
         problem = "has a tab. Use spaces"
     elif "double-quoted" in str(error.context) and "escape" in problem:
         problem = "a backslash in double quotes starts an escape. Use / in paths, or single quotes"
+    elif any(word in f"{error.context} {problem}" for word in ("alias", "anchor", "tag", "cannot start any token")):
+        problem += ". A value that starts with *, &, !, %, @ or ` must be put in quotes"
+    elif "mapping values are not allowed" in problem:
+        problem += ". Check the indentation, and put a value that has a colon in quotes"
     return f"{line}{problem}."
 
 

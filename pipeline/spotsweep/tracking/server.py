@@ -3,6 +3,7 @@
 import logging
 import os
 import sqlite3
+import warnings
 from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
@@ -29,6 +30,10 @@ ENVIRONMENT_DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
 }
+
+
+# MLflow hides this warning of its own while it is imported, but another thread can undo that.
+warnings.filterwarnings("ignore", module=r"mlflow\.types\.type_hints")
 
 
 def uses_own_database() -> bool:

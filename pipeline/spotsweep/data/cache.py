@@ -1,6 +1,6 @@
 """Entries of the cache, which make way for newer ones when no process uses them.
 
-Each folder under `cache` is a shelf. An entry is a file or a folder on one, and its time is that of its last use.
+Each folder under `cache` holds one kind of entry. An entry is a file or a folder, last modified when it was last used.
 """
 
 import os
@@ -13,25 +13,26 @@ from spotsweep.filesystem import holding, replacing
 
 SOURCES_KEPT = 4
 
-_loans: dict[Path, ExitStack] = {}  # By shelf.
+_pins: dict[Path, ExitStack] = {}  # The lock on the pinned entry, by its parent folder.
 
 
 def pin(folder: Path) -> bool:
-    """Whether the folder exists. If so, it stays until this process ends, or borrows another from beside it."""
-    loan = _loans.setdefault(folder.parent, ExitStack())
-    with loan.pop_all():
-        loan.enter_context(holding(folder.with_suffix(".lock"), shared=True))
+    """Return whether the folder exists. If so, it is not evicted until this process ends or pins a sibling of it."""
+    pinned = _pins.setdefault(folder.parent, ExitStack())
+    with pinned.pop_all():
+        pinned.enter_context(holding(folder.with_suffix(".lock"), shared=True))
     with suppress(FileNotFoundError):
         os.utime(folder)
     return folder.exists()
 
 
 def get_or_create(folder: Path, fill: Callable[[Path], None], *, room: int) -> Path:
-    """Borrow the folder, having made it if need be. Its shelf has `room` for so many, besides those on loan."""
+    """Pin the folder, having made it if need be. Its parent keeps `room` entries, besides those that are pinned."""
     with holding(folder.with_name("lock")):  # A second run waits, and then finds the work done.
         if not pin(folder):
             _evict(folder.parent, keep=room - 1)
-            (staging := folder.with_name("staging")).mkdir()
+            staging = folder.with_name("staging")
+            staging.mkdir()
             try:
                 fill(staging)
                 staging.rename(folder)
@@ -41,7 +42,7 @@ def get_or_create(folder: Path, fill: Callable[[Path], None], *, room: int) -> P
 
 
 def cache_folder(folder: Path) -> Path:
-    """Borrow the folder in which a source's files are kept up to date. It is empty at first."""
+    """Pin the folder in which a source's files are kept up to date. It is empty at first."""
     with holding(folder.with_name("lock")):
         pin(folder)
         folder.mkdir(exist_ok=True)
@@ -64,11 +65,11 @@ def write_cached(file: Path, contents: bytes, *, room: int) -> None:
         _evict(file.parent, keep=room)
 
 
-def _evict(shelf: Path, keep: int) -> None:
-    """Remove all but the latest entries, and what a kill has left. The caller holds the shelf's lock."""
+def _evict(parent: Path, keep: int) -> None:
+    """Remove all but the latest entries, and what a kill has left. The caller holds the parent's lock."""
     for left_by_a_kill in ("staging", "trash"):
-        shutil.rmtree(shelf / left_by_a_kill, ignore_errors=True)
-    paths = set(shelf.iterdir()) - {shelf / "lock"}
+        shutil.rmtree(parent / left_by_a_kill, ignore_errors=True)
+    paths = set(parent.iterdir()) - {parent / "lock"}
     locks = {path for path in paths if path.suffix == ".lock"}
     latest_first = sorted(paths - locks, key=os.path.getmtime, reverse=True)
     unused_locks = locks - {entry.with_suffix(".lock") for entry in latest_first[:keep]}
@@ -77,7 +78,8 @@ def _evict(shelf: Path, keep: int) -> None:
 
 
 def _remove_unless_in_use(path: Path) -> None:
-    with suppress(BlockingIOError), holding(lock := path.with_suffix(".lock"), wait=False):
+    lock = path.with_suffix(".lock")
+    with suppress(BlockingIOError), holding(lock, wait=False):
         if path.is_dir():
             shutil.rmtree(path.rename(path.with_name("trash")))  # So that a kill cannot leave half under its name.
         elif path != lock:

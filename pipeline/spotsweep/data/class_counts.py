@@ -22,6 +22,7 @@ def refuse_too_many(unreadable: list[tuple[str, str]], total: int) -> None:
 
 
 def count_classes(images: list[DecodedImage], order: list[str]) -> tuple[list[str], ClassCounts]:
+    """Return the classes and their counts. Raise if they cannot be trained, validated and tested on."""
     counts = Counter((image.item.split, image.item.label) for image in images)
     trained = {label for split, label in counts if split == "train"}
     classes = [label for label in order if label in trained] or sorted(trained, key=_naturally)
@@ -42,7 +43,7 @@ def count_classes(images: list[DecodedImage], order: list[str]) -> tuple[list[st
 
 
 def _naturally(label: str) -> list[tuple[int, str]]:
-    """Puts 2 before 10."""
+    """Return a sort key that puts 2 before 10."""
     return [(int(part), part) if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", label)]
 
 
@@ -55,5 +56,6 @@ def notes_on(original: tuple[int, int], size: tuple[int, int], classes: list[str
         )
     for split in ("val", "test"):
         if absent := [label for label, count in zip(classes, counts[split], strict=True) if not count]:
-            notes.append(f"{split} has no image of {', '.join(absent[:5])}{' and others' * (len(absent) > 5)}.")
+            others = " and others" if len(absent) > 5 else ""
+            notes.append(f"{split} has no image of {', '.join(absent[:5])}{others}.")
     return notes

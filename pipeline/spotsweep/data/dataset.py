@@ -31,6 +31,8 @@ class DataCounts(BaseModel):
 
 
 class DataSummary(BaseModel):
+    """What is known of prepared data without its arrays. A sweep stores it in sweep.json."""
+
     hash: str  # Of the pixels, labels, groups and splits.
     classes: list[str]
     counts: dict[str, list[int]]  # For each split, by class.
@@ -61,7 +63,7 @@ class DataSummary(BaseModel):
 
 
 class Manifest(BaseModel):
-    """A column for each fact about an image, in the order of the arrays."""
+    """A sweep's images, with a column for each fact about them, in the order of the arrays."""
 
     format: Literal[1] = 1
     identities: list[str]
@@ -71,16 +73,17 @@ class Manifest(BaseModel):
     groups: list[str | None]
 
     def placements(self) -> dict[str, str]:
-        """The split of each image's identity, and of each group."""
+        """Return the split of each image's identity, and of each group."""
         groups = {f"group {group}": split for group, split in zip(self.groups, self.splits, strict=True) if group}
         return dict(zip(self.identities, self.splits, strict=True)) | groups
 
     def rows(self) -> list[tuple[str, str, str | None, str]]:
-        """The identity, label, group and split of each row: all but its name, which may change."""
+        """Return the identity, label, group and split of each row: all but its name, which may change."""
         return list(zip(self.identities, self.labels, self.groups, self.splits, strict=True))
 
     def describe_change(self, later: "Manifest") -> str:
-        was, now = self._names(), later._names()
+        was = self._names()
+        now = later._names()
         changes = {
             "new or altered": sorted(now[key] for key in now.keys() - was.keys()),
             "gone or altered": sorted(was[key] for key in was.keys() - now.keys()),
@@ -94,6 +97,8 @@ class Manifest(BaseModel):
 
 @dataclass(frozen=True)
 class Dataset:
+    """Prepared data whose arrays are on this machine."""
+
     summary: DataSummary
     folder: Path  # Holds images.npy and labels.npy: train's rows, then val's, then test's.
 

@@ -17,18 +17,18 @@ warnings.filterwarnings("ignore", module="PIL")  # About damaged metadata; damag
 
 
 class Unreadable(ValueError):
-    """The message says why."""
+    """An image cannot be decoded. The message says why."""
 
 
 def decode(source: bytes | np.ndarray, size: tuple[int, int], fit: str) -> np.ndarray:
-    """Upright, opaque uint8 pixels of shape (height, width, channels). A grey image has one channel."""
+    """Return upright, opaque uint8 pixels of shape (height, width, channels). A grey image has one channel."""
     if isinstance(source, np.ndarray) and source.shape == size:
         return source[:, :, None]
     return to_pixels(resize(load(open_image(source), size), size, fit))
 
 
 def load(image: Image.Image, size: tuple[int, int] | None = None) -> Image.Image:
-    """The image upright, opaque and in 8 bits. Given the size that is wanted, a JPEG may come out smaller."""
+    """Return the image upright, opaque and in 8 bits. Given the size that is wanted, a JPEG may come out smaller."""
     try:
         if size:
             image.draft(None, (max(size), max(size)))  # A JPEG can then skip most of its decoding.
@@ -60,7 +60,7 @@ def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
 
 
 def open_image(source: bytes | np.ndarray) -> Image.Image:
-    """Reads no more than the header."""
+    """Open an image, reading no more than its file's header."""
     if isinstance(source, np.ndarray):
         return Image.fromarray(source)
     if not source:
@@ -80,7 +80,8 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips deep images to white."""
     if image.mode[0] not in "IF":
         return image
-    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+    values = np.asarray(image)
+    white = 1 if image.mode == "F" else 65535
     if not 0 <= values.min() <= values.max() <= white:
         raise Unreadable(f"pixel values lie outside 0 to {white}")
     if "transparency" in image.info:
@@ -95,7 +96,8 @@ def _opaque(image: Image.Image) -> Image.Image:
 
 
 def resize(image: Image.Image, size: tuple[int, int], fit: str) -> Image.Image:
-    target, method = (size[1], size[0]), Image.Resampling.BICUBIC
+    target = (size[1], size[0])
+    method = Image.Resampling.BICUBIC
     if fit == "crop":
         return ImageOps.fit(image, target, method)
     if fit == "stretch":

@@ -30,6 +30,8 @@ ProgressCallback = Callable[[int, int], None]
 
 @dataclass(slots=True)
 class DecodedImage:
+    """A readable image, whose pixels are in a row of the cache."""
+
     item: Item
     row: int
     identity: str  # Of the file, so it survives a change of image size.
@@ -37,9 +39,7 @@ class DecodedImage:
     channels: int
     area: int  # At full size, in pixels.
     is_jpeg: bool
-    pixel_hash: (
-        str | None
-    )  # Of the pixels at full size. A JPEG has none until `DecodedCache.hash_pixels` decodes all of it.
+    pixel_hash: str | None  # Of the pixels at full size. A JPEG has none until `DecodedCache.hash_pixels` runs.
     key: str = ""  # The same for all copies of an image, at any size and fit. `find_copies` sets it.
 
 
@@ -47,7 +47,9 @@ class DecodedCache:
     """One source's pixels at one size and fit, by each item's fingerprint."""
 
     def __init__(self, database: sqlite3.Connection, size: tuple[int, int], fit: str) -> None:
-        self._database, self.size, self._fit = database, size, fit
+        self.size = size
+        self._fit = fit
+        self._database = database
 
     @classmethod
     @contextmanager
@@ -62,13 +64,14 @@ class DecodedCache:
             raise SweepError(f"{path}: {error}. Free some space, or delete this cache file, and run again.") from None
 
     def decode(self, items: list[Item], progress: ProgressCallback) -> tuple[list[DecodedImage], list[tuple[str, str]]]:
-        """The readable items, and the names of the others with reasons. Forgets all other images."""
+        """Return the readable items, and the names of the others with reasons. The cache forgets all other images."""
         known = self._known()
         with self._database:
             rows = json.dumps([known[item.fingerprint][0] for item in items if item.fingerprint in known])
             self._database.execute("DELETE FROM images WHERE rowid NOT IN (SELECT value FROM json_each(?))", [rows])
         missing = [index for index, item in enumerate(items) if item.fingerprint not in known]
-        unreadable, cores = [], os.cpu_count() or 1
+        unreadable = []
+        cores = os.cpu_count() or 1
         chunk = min(CHUNK_BYTES // (3 * self.size[0] * self.size[1]), len(missing) // 50) + cores
         with ThreadPoolExecutor(cores) as threads:  # Pillow releases the GIL.
             for start in range(0, len(missing), chunk):
@@ -107,7 +110,8 @@ class DecodedCache:
             pixels, area, pixel_hash = _decode_and_hash(source, self.size, self._fit)
         except (Unreadable, OSError) as error:
             return getattr(error, "strerror", None) or str(error)
-        identity, data = image_hash(source), pixels.tobytes()
+        identity = image_hash(source)
+        data = pixels.tobytes()
         return item.fingerprint, identity, image_hash(data), pixels.shape[2], area, pixel_hash is None, pixel_hash, data
 
 

@@ -13,8 +13,8 @@ def find_copies(images: list[DecodedImage], cache: DecodedCache) -> None:
     """
     jpegs = [image for image in images if image.is_jpeg]
     areas = {image.area for image in images if not image.is_jpeg}
-    looks = _shared_by_files(jpegs, lambda image: image.resized_hash)
-    cache.hash_pixels([image for image in jpegs if image.area in areas or image.resized_hash in looks])
+    alike_resized = _shared_by_files(jpegs, lambda image: image.resized_hash)
+    cache.hash_pixels([image for image in jpegs if image.area in areas or image.resized_hash in alike_resized])
     copied = _shared_by_files(images, lambda image: image.pixel_hash)
     for image in images:
         by_pixels = not image.is_jpeg or image.pixel_hash in copied
@@ -22,6 +22,6 @@ def find_copies(images: list[DecodedImage], cache: DecodedCache) -> None:
 
 
 def _shared_by_files(images: list[DecodedImage], value: Callable[[DecodedImage], str | None]) -> set[str | None]:
-    """The values that files with different bytes have in common."""
+    """Return the values that files with different bytes have in common."""
     last = {value(image): image.identity for image in images}
     return {value(image) for image in images if last[value(image)] != image.identity}

@@ -46,7 +46,7 @@ def prepare(
     placed: dict[str, str],
     stored: Manifest | None = None,
 ) -> PreparedData:
-    """Keeps what is `placed` by sweeps on earlier states of the same data, and the rows of a `stored` sweep."""
+    """Decode and split a source. Images keep the splits that they were `placed` in, and a `stored` sweep its rows."""
     items = [(item.fingerprint, item.name, item.label, item.split, item.group) for item in listing.items]
     basis = digest(FORMAT, items, listing.unreadable, listing.notes, placed)
     settings = digest(data.model_dump(exclude={"balance", "positive"}), pretrained)
@@ -103,7 +103,7 @@ def prepare(
 
 
 def typical_size(items: list[Item]) -> tuple[int, int]:
-    """The median height and width of a sample."""
+    """Return the median height and width of a sample."""
     sizes = []
     for item in items[:: len(items) // 32 + 1]:
         with suppress(Unreadable, OSError):
@@ -120,7 +120,8 @@ def _image_size(asked: int | tuple[int, int] | None, original: tuple[int, int], 
 
 
 def _write_arrays(images: list[DecodedImage], classes: list[str], cache: DecodedCache, folder: Path) -> None:
-    channels, numbers = max(image.channels for image in images), {label: n for n, label in enumerate(classes)}
+    channels = max(image.channels for image in images)
+    numbers = {label: number for number, label in enumerate(classes)}
     header = {"descr": "|u1", "fortran_order": False, "shape": (len(images), *cache.size, channels)}
     # Written as a stream: a full disk then raises, where a memory map would kill the process.
     with (folder / "images.npy").open("wb") as file:
@@ -130,6 +131,6 @@ def _write_arrays(images: list[DecodedImage], classes: list[str], cache: Decoded
 
 
 def _moments(pixels: np.ndarray) -> tuple[list[float], list[float]]:
-    """From a sample of some two million values. The rows are in the order of their hashes, so any will do."""
+    """Estimate each channel's mean and deviation from two million values. Rows are in hash order, so any will do."""
     sample = pixels[: 2 * 10**6 // pixels[0].size + 100].reshape(-1, pixels.shape[3]).T / 255
     return sample.mean(1).round(4).tolist(), sample.std(1).clip(min=0.01).round(4).tolist()

@@ -13,7 +13,7 @@ RANK = {None: 0, "train": 1, "val": 2, "test": 3}
 
 
 def make_splits(images: list[DecodedImage], data: Data, placed: dict[str, str]) -> tuple[list[DecodedImage], Dropped]:
-    """The images to keep, each with its split set, in an order that depends on neither names nor labels.
+    """Return the images to keep, each with its split set, in an order that depends on neither names nor labels.
 
     The size and the fit change that order, but neither what is kept nor where it goes.
     """
@@ -38,7 +38,7 @@ def make_splits(images: list[DecodedImage], data: Data, placed: dict[str, str]) 
 
 
 def _unit(image: DecodedImage) -> str:
-    """What must stay on one side."""
+    """Name what must stay on one side of a split: the image's group, or else its copies."""
     return f"group {image.item.group}" if image.item.group else image.key
 
 

@@ -11,20 +11,21 @@ from spotsweep.spec.config import Data
 def restore_splits(
     images: list[DecodedImage], data: Data, placed: dict[str, str], manifest: Manifest
 ) -> tuple[list[DecodedImage], Dropped]:
-    """The manifest's rows, in its order. If the data has changed, the images that remain still keep their splits."""
+    """Return the manifest's rows, in its order. If the data has changed, the remaining images keep their splits."""
     rows = _find_rows(images, manifest)
     kept, dropped = make_splits(images, data, placed | manifest.placements())
     if rows is None or _has_new_images(kept, rows, images):
         return kept, dropped
     for image, split in zip(rows, manifest.splits, strict=True):
         image.item.split = split
-    reasons, used = dict(dropped), set(map(id, rows))
+    reasons = dict(dropped)
+    used = set(map(id, rows))
     others = [image.item.name for image in images if id(image) not in used]
     return rows, [(name, reasons.get(name, "was left out as a copy when the sweep began")) for name in others]
 
 
 def _find_rows(images: list[DecodedImage], manifest: Manifest) -> list[DecodedImage] | None:
-    """The image of each row, or None if one is gone, altered, relabelled or moved to another split."""
+    """Return the image of each row, or None if one is gone, altered, relabelled or moved to another split."""
     named = {image.item.split for image in images}
     unused: dict[tuple[str | None, ...], deque[DecodedImage]] = defaultdict(deque)
     for image in sorted(images, key=lambda image: image.item.name):
@@ -46,8 +47,8 @@ def _has_new_images(kept: list[DecodedImage], rows: list[DecodedImage], images: 
     for image in images:
         labels[image.resized_hash].add(image.item.label)
     keys = {image.key for image in rows}
-    looks = {image.resized_hash for image in rows}
+    resized_hashes = {image.resized_hash for image in rows}
     return any(
-        image.key not in keys and image.resized_hash not in looks and len(labels[image.resized_hash]) == 1
+        image.key not in keys and image.resized_hash not in resized_hashes and len(labels[image.resized_hash]) == 1
         for image in kept
     )

@@ -15,7 +15,7 @@ ClassCounts = dict[str, list[int]]  # For each split, by class.
 
 def refuse_too_many(unreadable: list[tuple[str, str]], total: int) -> None:
     if len(unreadable) == total > 0 or len(unreadable) > max(5, total / 100):
-        lines = "".join(f"\n  {name}: {reason}" for name, reason in unreadable[:10])
+        lines = "".join(f"\n  {name}: {reason}" for name, reason in sorted(unreadable)[:10])
         raise BadInput(
             f"data.source: {len(unreadable):,} of {total:,} images cannot be read. Fix or remove them:{lines}"
         )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from spotsweep.spec.data_spec import DataSpec
 
@@ -28,6 +28,7 @@ class DataCounts(BaseModel):
     test: int
     skipped: list[SkippedFile]
     hash: str
+    leaks: dict[str, int] = Field(default={}, exclude_if=lambda leaks: not leaks)
 
 
 class DataSummary(BaseModel):
@@ -44,6 +45,8 @@ class DataSummary(BaseModel):
     grouped: bool
     skipped: list[tuple[str, str]]
     notes: list[str]
+    leaks: dict[str, int] = {}  # How many images `Manifest.leaks` finds, for each held-out split that has any.
+    pixel_range: tuple[float, float] | None = None  # The values of deep pixels that become black and white.
 
     @property
     def is_imbalanced(self) -> bool:
@@ -59,7 +62,8 @@ class DataSummary(BaseModel):
 
     def totals(self) -> DataCounts:
         skipped = [SkippedFile(path=path, reason=reason) for path, reason in self.skipped]
-        return DataCounts(**{split: sum(self.counts[split]) for split in SPLITS}, skipped=skipped, hash=self.hash)
+        sizes = {split: sum(self.counts[split]) for split in SPLITS}
+        return DataCounts(**sizes, skipped=skipped, hash=self.hash, leaks=self.leaks)
 
 
 class Manifest(BaseModel):
@@ -70,7 +74,14 @@ class Manifest(BaseModel):
     names: list[str]
     labels: list[str]
     splits: list[str]
-    groups: list[str | None]
+    groups: list[str | None]  # Of the source, such as patients, and of near-copies.
+    pixel_range: tuple[float, float] | None = None  # Without one, deep pixels were scaled by their type's full range.
+
+    def leaks(self, split: str) -> list[int]:
+        """Return the rows of a held-out split whose group is also in train or, for test, in val."""
+        earlier = SPLITS[: SPLITS.index(split)]
+        seen = {group for group, side in zip(self.groups, self.splits, strict=True) if group and side in earlier}
+        return [row for row, group in enumerate(self.groups) if group in seen and self.splits[row] == split]
 
     def placements(self) -> dict[str, str]:
         """Return the split of each image's identity, and of each group."""

@@ -37,6 +37,7 @@ class Item:
     fingerprint: str  # Changes whenever the contents may have.
     load: Callable[[], bytes | np.ndarray]
     group: str | None = None
+    load_8bit: Callable[[], np.ndarray] | None = None  # A deep array as sweeps that have no pixel range read it.
 
 
 @dataclass

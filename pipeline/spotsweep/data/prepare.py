@@ -2,6 +2,7 @@
 
 import statistics
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -11,12 +12,14 @@ from pydantic import BaseModel
 from spotsweep.data.cache import get_or_create, pin, read_cached, write_cached
 from spotsweep.data.class_counts import count_classes, notes_on, refuse_too_many
 from spotsweep.data.dataset import Dataset, DataSummary, Manifest
-from spotsweep.data.decode import Unreadable, open_image, with_channels
+from spotsweep.data.decode import PixelRange, Unreadable, open_image, with_channels
 from spotsweep.data.decoded import FORMAT, DecodedCache, DecodedImage, ProgressCallback
 from spotsweep.data.duplicates import find_copies
+from spotsweep.data.groups import assign_groups, notes_on_leaks
 from spotsweep.data.listing import Item, Listing
-from spotsweep.data.splits import make_splits
-from spotsweep.data.stored import restore_splits
+from spotsweep.data.pixel_range import common_range, notes_on_range
+from spotsweep.data.splits import Dropped, in_row_order, make_splits
+from spotsweep.data.stored import read_in_eight_bits, restore_splits, with_deep_arrays
 from spotsweep.filesystem import home
 from spotsweep.hashing import digest
 from spotsweep.spec.config import Data
@@ -37,6 +40,28 @@ class PreparedData(BaseModel):
         return Dataset(self.summary, home("cache", "data") / self.summary.hash)
 
 
+@dataclass
+class Rows:
+    """The images that go into the arrays, in order, and those that were left out."""
+
+    images: list[DecodedImage]
+    groups: list[str | None]
+    pixel_range: PixelRange | None
+    dropped: Dropped
+    unreadable: Dropped
+    notes: list[str]
+
+    def manifest(self) -> Manifest:
+        return Manifest(
+            identities=[image.identity for image in self.images],
+            names=[image.item.name for image in self.images],
+            labels=[image.item.label for image in self.images],
+            splits=[str(image.item.split) for image in self.images],
+            groups=self.groups,
+            pixel_range=self.pixel_range,
+        )
+
+
 def prepare(
     listing: Listing,
     data: Data,
@@ -47,59 +72,102 @@ def prepare(
     stored: Manifest | None = None,
 ) -> PreparedData:
     """Decode and split a source. Images keep the splits that they were `placed` in, and a `stored` sweep its rows."""
+    if stored and not stored.pixel_range:
+        read_in_eight_bits(listing.items)
     items = [(item.fingerprint, item.name, item.label, item.split, item.group) for item in listing.items]
     basis = digest(FORMAT, items, listing.unreadable, listing.notes, placed)
     settings = digest(data.model_dump(exclude={"balance", "positive"}), pretrained)
     # A stored sweep usually has the rows that a new one would get. If not, it has an entry of its own.
-    names = [settings, digest(settings, stored.rows())] if stored else [settings]
+    names = [settings, digest(settings, stored.rows(), stored.pixel_range)] if stored else [settings]
     entries = [home("cache", "prepared") / name for name in names]
-    for known in filter(None, map(read_cached, entries)):
-        last = PreparedData.model_validate_json(known)
-        has_the_rows = stored is None or last.manifest.rows() == stored.rows()
-        if last.basis == basis and has_the_rows and pin(last.dataset.folder):
-            return last
+    if known := _already_prepared(entries, basis, stored):
+        return known
 
     original = typical_size(listing.items)
     size = _image_size(data.image_size, original, pretrained)
     with DecodedCache.open(data.source, size, data.fit) as cache:
         images, undecoded = cache.decode(listing.items, progress)
-        unreadable = listing.unreadable + undecoded
-        refuse_too_many(unreadable, len(images) + len(unreadable))
-        find_copies(images, cache)
-        images, dropped = restore_splits(images, data, placed, stored) if stored else make_splits(images, data, placed)
-        classes, counts = count_classes(images, listing.class_order)
-        groups = [image.item.group or None for image in images]
-        contents = digest(size, data.fit, classes, counts, groups, [(i.resized_hash, i.item.label) for i in images])
-        write = partial(_write_arrays, images, classes, cache)
-        folder = get_or_create(home("cache", "data") / contents, write, room=ARRAYS_KEPT)
-    pixels = np.load(folder / "images.npy", mmap_mode="r")
-    mean, std = _moments(pixels[: sum(counts["train"])])
-    prepared = PreparedData(
-        basis=basis,
-        summary=DataSummary(
-            hash=contents,
-            classes=classes,
-            counts=counts,
-            size=size,
-            channels=pixels.shape[3],
-            fit=data.fit,
-            mean=mean,
-            std=std,
-            grouped=any(groups),
-            skipped=sorted(unreadable + dropped),
-            notes=listing.notes + notes_on(original, size, classes, counts),
-        ),
-        manifest=Manifest(
-            identities=[image.identity for image in images],
-            names=[image.item.name for image in images],
-            labels=[image.item.label for image in images],
-            splits=[str(image.item.split) for image in images],
-            groups=groups,
-        ),
-    )
-    if not undecoded:  # What kept a file from being read may pass without changing the file.
+        total = len(listing.items) + len(listing.unreadable)
+        refuse_too_many(listing.unreadable + undecoded, total)
+        rows = _choose_rows(images, cache, data, placed, stored, progress)
+        refuse_too_many(listing.unreadable + undecoded + rows.unreadable, total)
+        rows.unreadable += undecoded
+        summary, manifest = _store_rows(rows, listing, cache, original)
+    prepared = PreparedData(basis=basis, summary=summary, manifest=manifest)
+    if not rows.unreadable:  # What kept a file from being read may pass without changing the file.
         write_cached(entries[-1], prepared.model_dump_json().encode(), room=MANIFESTS_KEPT)
     return prepared
+
+
+def _already_prepared(entries: list[Path], basis: str, stored: Manifest | None) -> PreparedData | None:
+    for known in filter(None, map(read_cached, entries)):
+        last = PreparedData.model_validate_json(known)
+        if stored and (last.manifest.rows(), last.manifest.pixel_range) != (stored.rows(), stored.pixel_range):
+            continue
+        if last.basis == basis and pin(last.dataset.folder):
+            return last
+    return None
+
+
+def _choose_rows(
+    images: list[DecodedImage],
+    cache: DecodedCache,
+    data: Data,
+    placed: dict[str, str],
+    stored: Manifest | None,
+    progress: ProgressCallback,
+) -> Rows:
+    """Return a stored sweep's rows if its data is unchanged. Otherwise group, split and scale the images."""
+    find_copies(images, cache)
+    notes = assign_groups(images, cache)
+    placed = with_deep_arrays(placed, images)
+    if stored:
+        readable, unreadable = cache.scale(images, stored.pixel_range, progress)
+        if restored := restore_splits(readable, data, placed, stored):
+            kept, dropped = restored
+            same_groups = [image.group for image in kept] == stored.groups
+            return Rows(kept, stored.groups, stored.pixel_range, dropped, unreadable, notes if same_groups else [])
+        placed = placed | stored.placements()
+    kept, dropped = make_splits(images, data, placed)
+    extents = [image.extent for image in kept if image.extent and image.item.split == "train"]
+    pixel_range = common_range(extents) if extents else None
+    kept, unreadable = cache.scale(kept, pixel_range, progress)
+    kept = in_row_order(kept)
+    return Rows(kept, [image.group for image in kept], pixel_range, dropped, unreadable, notes)
+
+
+def _store_rows(
+    rows: Rows, listing: Listing, cache: DecodedCache, original: tuple[int, int]
+) -> tuple[DataSummary, Manifest]:
+    """Write the rows' arrays to the cache, and describe them."""
+    classes, counts = count_classes(rows.images, listing.class_order)
+    labelled = [(image.resized_hash, image.item.label) for image in rows.images]
+    contents = digest(cache.size, cache.fit, classes, counts, rows.groups, labelled)
+    if rows.pixel_range:
+        contents = digest(contents, rows.pixel_range)
+    write = partial(_write_arrays, rows.images, classes, cache)
+    folder = get_or_create(home("cache", "data") / contents, write, room=ARRAYS_KEPT)
+    pixels = np.load(folder / "images.npy", mmap_mode="r")
+    mean, std = _moments(pixels[: sum(counts["train"])])
+    manifest = rows.manifest()
+    leaks = {split: found for split in ("val", "test") if (found := manifest.leaks(split))}
+    notes = listing.notes + rows.notes + notes_on_leaks(leaks, manifest) + notes_on_range(rows.pixel_range)
+    summary = DataSummary(
+        hash=contents,
+        classes=classes,
+        counts=counts,
+        size=cache.size,
+        channels=pixels.shape[3],
+        fit=cache.fit,
+        mean=mean,
+        std=std,
+        grouped=any(rows.groups),
+        skipped=sorted(listing.unreadable + rows.unreadable + rows.dropped),
+        notes=notes + notes_on(original, cache.size, classes, counts),
+        leaks={split: len(found) for split, found in leaks.items()},
+        pixel_range=rows.pixel_range,
+    )
+    return summary, manifest
 
 
 def typical_size(items: list[Item]) -> tuple[int, int]:
@@ -107,8 +175,9 @@ def typical_size(items: list[Item]) -> tuple[int, int]:
     sizes = []
     for item in items[:: len(items) // 32 + 1]:
         with suppress(Unreadable, OSError):
-            sizes.append(open_image(item.load()).size)
-    widths, heights = zip(*sizes or [(SCRATCH_SIDE, SCRATCH_SIDE)], strict=True)
+            source = item.load()
+            sizes.append(source.shape[:2] if isinstance(source, np.ndarray) else open_image(source).size[::-1])
+    heights, widths = zip(*sizes or [(SCRATCH_SIDE, SCRATCH_SIDE)], strict=True)
     return statistics.median_low(heights), statistics.median_low(widths)
 
 

@@ -13,9 +13,9 @@ RANK = {None: 0, "train": 1, "val": 2, "test": 3}
 
 
 def make_splits(images: list[DecodedImage], data: Data, placed: dict[str, str]) -> tuple[list[DecodedImage], Dropped]:
-    """Return the images to keep, each with its split set, in an order that depends on neither names nor labels.
+    """Return the images to keep, each with its split set, and the others with reasons.
 
-    The size and the fit change that order, but neither what is kept nor where it goes.
+    Names, the size and the fit change neither what is kept nor where it goes.
     """
     carved = {"test": data.test_fraction, "val": data.val_fraction}
     named = {image.item.split for image in images} & carved.keys()
@@ -29,16 +29,23 @@ def make_splits(images: list[DecodedImage], data: Data, placed: dict[str, str]) 
     dropped: Dropped = []
     images = _keep_most_held_out(images, lambda image: image.key, "is the same image as", dropped)
     images = _without_copies(images, named, dropped)
-    if data.group_by:
-        images = _keep_most_held_out(images, _unit, "shares its group with", dropped)
+    if data.group_by:  # Only groups that the user asked for may cost images. Others are counted as leaks.
+        images = _keep_most_held_out(images, _source_unit, "shares its group with", dropped)
     _carve(images, carved, data.split_seed)
-    return sorted(
-        images, key=lambda image: (SPLITS.index(str(image.item.split)), image.resized_hash, image.key)
-    ), dropped
+    return images, dropped
+
+
+def in_row_order(images: list[DecodedImage]) -> list[DecodedImage]:
+    """Sort images by split, and within a split in an order that depends on neither names nor labels."""
+    return sorted(images, key=lambda image: (SPLITS.index(str(image.item.split)), image.resized_hash, image.key))
 
 
 def _unit(image: DecodedImage) -> str:
     """Name what must stay on one side of a split: the image's group, or else its copies."""
+    return f"group {image.group}" if image.group else image.key
+
+
+def _source_unit(image: DecodedImage) -> str:
     return f"group {image.item.group}" if image.item.group else image.key
 
 
@@ -82,6 +89,7 @@ def _without_copies(images: list[DecodedImage], named: set[str | None], dropped:
 def _carve(images: list[DecodedImage], fractions: dict[str, float], seed: int) -> None:
     """Place what is unplaced: each class fills its share of test, then of val, and the rest trains."""
     pool = [image for image in images if image.item.split in (None, "train", *fractions)]
+    _follow_placed(pool)
     sizes = Counter(image.item.label for image in pool)
     have = Counter((image.item.split, image.item.label) for image in pool)
     new = sorted(
@@ -90,7 +98,7 @@ def _carve(images: list[DecodedImage], fractions: dict[str, float], seed: int) -
     )
     for unit in new:
         counts = Counter(image.item.label for image in unit)
-        rarest = min(counts, key=lambda label: (sizes[label], label))
+        rarest = _rarest_class(unit, sizes)
         split = "train"
         if all(have["train", label] for label in counts):  # Each class trains before any of it is held out.
             for name, fraction in fractions.items():
@@ -101,3 +109,20 @@ def _carve(images: list[DecodedImage], fractions: dict[str, float], seed: int) -
         for image in unit:
             image.item.split = split
             have[split, image.item.label] += 1
+
+
+def _follow_placed(images: list[DecodedImage]) -> None:
+    """Put a new image where its group already is. If that is in several splits, it joins the least held-out one."""
+    for members in _sets([image for image in images if image.group], _unit):
+        split = min(filter(None, (image.item.split for image in members)), key=SPLITS.index, default=None)
+        for image in members:
+            image.item.split = image.item.split or split
+
+
+def _rarest_class(unit: list[DecodedImage], sizes: Counter[str]) -> str:
+    """Among near-copies the pixels break a tie, so that the spelling of their labels does not matter."""
+
+    def rarity(image: DecodedImage) -> tuple[int, str]:
+        return sizes[image.item.label], image.item.label if image.item.group else image.key
+
+    return min(unit, key=rarity).item.label

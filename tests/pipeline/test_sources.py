@@ -204,7 +204,7 @@ def test_numpy_arrays_in_their_usual_layouts_match_the_files(tmp_path):
     ("change", "message"),
     [
         ({"y": np.array([None] * 20)}, "pickled"),
-        ({"x": arrays()[0] / 99 - 1}, "Undo"),
+        ({"x": arrays()[0] * 1j}, "as numbers"),
         ({"y": np.zeros(3)}, "3 labels"),
         ({"y_coarse": np.zeros(20)}, "Keep one"),
     ],

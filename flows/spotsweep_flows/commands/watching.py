@@ -17,7 +17,7 @@ from spotsweep_flows.access.presence import has_had_a_run, has_local_controller
 from spotsweep_flows.backends.registry import SweepLocation, get_backend, open_sweep
 from spotsweep_flows.commands.options import AccountName, Region, StackName, SweepAddress, Target
 from spotsweep_flows.ui.console import say, show, table, warn
-from spotsweep_flows.ui.display import cloud_line, leaderboard, progress_line, score_of, test_line
+from spotsweep_flows.ui.display import cloud_line, leaderboard, progress_line, score_of, test_lines
 from spotsweep_flows.ui.progress import showing_progress
 
 POLL_SECONDS = 2
@@ -49,7 +49,7 @@ def _print_status(sweep: Sweep, location: SweepLocation) -> None:
     show(leaderboard(sweep, trials))
     ranked = sweep.ranked(trials, "complete")
     if result and result.winner and ranked and result.winner.number == ranked[0].number:
-        say(test_line(result.winner, result.metric))
+        say("\n".join(test_lines(result.winner, result)))
     if spending := location.spending():
         say(cloud_line(spending))
 

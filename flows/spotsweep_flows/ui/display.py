@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 
 from spotsweep.data.dataset import DataSummary
-from spotsweep.formatting import describe, duration
+from spotsweep.formatting import counted, describe, duration
 from spotsweep.state.records import Trial
-from spotsweep.state.result import Spending, SweepResult, Winner
+from spotsweep.state.result import ScoresWithoutLeaks, Spending, SweepResult, Winner
 from spotsweep.state.sweep import Sweep
 from spotsweep_flows.ui.console import say, show, table
 
@@ -90,13 +90,22 @@ def _seconds_left(sweep: Sweep, trials: dict[int, Trial], unfinished: list[int])
     return epochs_left * seconds_spent / epochs_done / workers
 
 
-def test_line(winner: Winner, metric: str) -> str:
+def _test_scores(winner: Winner | ScoresWithoutLeaks, metric: str) -> str:
     scores = []
     for name in dict.fromkeys(["accuracy", metric]):
         if winner.test.get(name) is not None and name in winner.intervals:
             low, high = winner.intervals[name]
             scores.append(f"{name} {winner.test[name]:.4f} (95% interval {low:.4f} to {high:.4f})")
-    return f"Test {'; '.join(scores)}."
+    return "; ".join(scores)
+
+
+def test_lines(winner: Winner, result: SweepResult) -> Iterator[str]:
+    yield f"Test {_test_scores(winner, result.metric)}."
+    if winner.without_leaks:
+        leaks = counted(result.data.leaks["test"], "leaked test image")
+        yield f"Without the {leaks}: {_test_scores(winner.without_leaks, result.metric)}."
+    elif "test" in result.data.leaks:
+        yield "Every test image has a near-copy, or an image of its group, in train or val, so that may be too high."
 
 
 def cloud_line(cloud: Spending) -> str:
@@ -109,7 +118,7 @@ def result_lines(result: SweepResult) -> Iterator[str]:
     if result.best:
         yield f"Best: trial {result.best.number}. {describe(result.best.params)}".strip()
     if winner := result.winner:
-        yield test_line(winner, result.metric)
+        yield from test_lines(winner, result)
         if winner.export_error:
             yield f"It could not be exported, so there is no model to serve: {winner.export_error}"
         if winner.overtaken_by is not None:

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from spotsweep.data.decoded import DecodedCache, DecodedImage
+from spotsweep.data.thumbnails import SIDE
 
 FREQUENCIES = 12  # Along each side.
 LEAST_SIMILARITY = 0.96  # The cosine between two descriptors.
@@ -25,7 +26,7 @@ BLOCK = 64  # An image is compared with the others in its block of each ordering
 # What may be left of the difference between two thumbnails, as a root mean square in grey levels, is the largest of:
 ROUNDING = 1.0
 SHARE_OF_CONTRAST = 0.06
-ARTEFACTS = 11.0  # At 32 pixels or fewer. Those of compression average out in the thumbnail of a larger image.
+ARTEFACTS = 14.0  # At 32 pixels or fewer. Those of compression average out in the thumbnail of a larger image.
 SPOT = 7  # One pixel may differ by this many times as much. More is a real difference, such as a defect.
 MOST_BRIGHTENING = 64  # Grey levels, on average.
 CLIPPED = 250  # Brightening may have clipped a pixel that is above this.
@@ -118,24 +119,24 @@ def _nearest_in_blocks(vectors: np.ndarray, order: np.ndarray) -> np.ndarray:
 
 def _match(first: DecodedImage, second: DecodedImage, decoded: DecodedCache) -> bool:
     """Whether the two thumbnails differ by no more than brightness, contrast and what compression leaves."""
-    darker, brighter = sorted(_at_one_size(decoded.thumbnail(first), decoded.thumbnail(second)), key=np.sum)
+    thumbnails = [decoded.thumbnail(first), decoded.thumbnail(second)]
+    short_side = min(first.short_side, second.short_side)
+    height, width = map(min, thumbnails[0].shape, thumbnails[1].shape)
+    if first.short_side != second.short_side and short_side < 2 * SIDE:  # Resizing has blurred the finest detail.
+        height, width = (height + 1) // 2, (width + 1) // 2
+    darker, brighter = sorted((_as_vector(thumbnail, height, width) for thumbnail in thumbnails), key=np.sum)
     if brighter.mean() - darker.mean() > MOST_BRIGHTENING:
         return False
-    artefacts = ARTEFACTS * min(1, 32 / min(first.short_side, second.short_side))
+    artefacts = ARTEFACTS * min(1, SIDE / short_side) ** 1.25
     tolerance = max(ROUNDING, SHARE_OF_CONTRAST * darker.std(), artefacts)
     residuals = brighter - _brightened_to_fit(darker, brighter)
     return residuals @ residuals <= len(residuals) * tolerance**2 and np.abs(residuals).max() <= SPOT * tolerance
 
 
-def _at_one_size(*thumbnails: np.ndarray) -> list[np.ndarray]:
-    """Return the thumbnails' pixels as vectors, having shrunk the larger to the size of the smaller."""
-    height, width = map(min, *(thumbnail.shape for thumbnail in thumbnails))
-    vectors = []
-    for thumbnail in thumbnails:
-        if thumbnail.shape != (height, width):
-            thumbnail = np.asarray(Image.fromarray(thumbnail).resize((width, height), Image.Resampling.BICUBIC))
-        vectors.append(thumbnail.ravel().astype(float))
-    return vectors
+def _as_vector(thumbnail: np.ndarray, height: int, width: int) -> np.ndarray:
+    if thumbnail.shape != (height, width):
+        thumbnail = np.asarray(Image.fromarray(thumbnail).resize((width, height), Image.Resampling.BICUBIC))
+    return thumbnail.ravel().astype(float)
 
 
 def _brightened_to_fit(darker: np.ndarray, brighter: np.ndarray) -> np.ndarray:

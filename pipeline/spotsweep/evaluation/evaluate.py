@@ -9,18 +9,17 @@ import numpy as np
 from safetensors.numpy import load
 
 from spotsweep.data.dataset import SPLITS, Manifest
+from spotsweep.evaluation.scored_images import ScoredImages, resamples_for
 from spotsweep.evaluation.selection import Outcomes
 from spotsweep.scoring import metrics
 from spotsweep.scoring.decision import DecisionRule, Rows, Scorer
-from spotsweep.scoring.intervals import RESAMPLES, bootstrap, class_intervals, mean_interval, widest, wilson
+from spotsweep.scoring.intervals import bootstrap
 from spotsweep.scoring.objective import Objective
 from spotsweep.serving.classifier import calibrated, combine
 from spotsweep.state import keys
 from spotsweep.state.records import Final, FinalKind, FinalOutcome, Trial
 from spotsweep.state.sweep import RUNNERS_UP, Sweep
 from spotsweep.store import read
-
-SLOW_RESAMPLES = 200  # For the metrics that need the logits, and not just the decisions.
 
 
 @dataclass(frozen=True)
@@ -66,64 +65,24 @@ class Evaluation:
         self.groups = {split: self._groups_of(manifest, split) for split in SPLITS}
 
         self.rule = self._served_rule(self.winner.final.trial, self.logits["val"])
-        self.decisions = self.rule.decide(self.logits["test"])
-        self.uncalibrated = calibrated(self.logits["test"], [0], 1)
-        self.probabilities = calibrated(self.logits["test"], self.rule.offset, self.rule.temperature)
-        self.counts = metrics.ConfusionCounts.of(self.labels["test"], self.decisions, len(self.data.classes))
+        self.scored = ScoredImages(
+            self.rule, self.objective, self.logits["test"], self.labels["test"], self.groups["test"]
+        )
+        self.decisions = self.scored.decisions
+        self.uncalibrated = self.scored.uncalibrated
+        self.probabilities = self.scored.probabilities
+        self.counts = self.scored.counts
+        self.test = self.scored.scores
 
     def score(self, split: str, metric: str) -> float:
         return self.rule.score(metric, self.logits[split], self.labels[split])
 
     @cached_property
-    def test(self) -> dict[str, float]:
-        """The served model's scores on the test images, by metric."""
-        labels = self.labels["test"]
-        positive = self.objective.positive
-        names = ["accuracy", "balanced_accuracy", "f1", "auc", "loss"]
-        if positive is not None:
-            names += ["precision", "recall", "specificity"]
-        scores = {name: self.score("test", name) for name in names}
-        return scores | {
-            "ece": metrics.ece(labels, self.probabilities, positive),
-            "brier": metrics.brier(labels, self.probabilities),
-            "ece_uncalibrated": metrics.ece(labels, self.uncalibrated, positive),
-            "brier_uncalibrated": metrics.brier(labels, self.uncalibrated),
-        }
-
-    @cached_property
-    def class_intervals(self) -> dict[str, np.ndarray]:
-        """The confidence intervals of each class's rates, widened by a bootstrap if the images are grouped."""
-        intervals = class_intervals(self.counts)
-        if not self.data.grouped:
-            return intervals
-
-        def rates(rows: np.ndarray) -> list[np.ndarray]:
-            counts = metrics.ConfusionCounts.of(self.labels["test"][rows], self.decisions[rows], len(self.data.classes))
-            return list(counts.rates().values())
-
-        bounds_by_rate = bootstrap(rates, self.groups["test"]).swapaxes(0, 1)
-        resampled = dict(zip(self.counts.rates(), bounds_by_rate, strict=True))
-        return {name: widest(interval, resampled[name]) for name, interval in intervals.items()}
-
-    @cached_property
-    def intervals(self) -> dict[str, np.ndarray]:
-        """The confidence intervals of the objective's test score, and of the test scores that are rates."""
-        rates = self.counts.rates()
-        by_class = self.class_intervals
-        positive = self.objective.positive
-        intervals = {
-            "accuracy": wilson(self.counts.tp.sum(), len(self.decisions)),
-            "balanced_accuracy": mean_interval(rates["recall"], by_class["recall"]),
-            "f1": mean_interval(rates["f1"], by_class["f1"]),
-        }
-        if positive is not None:
-            intervals |= {name: by_class[name][:, positive] for name in ("f1", "precision", "recall", "specificity")}
-        for name in {self.objective.metric, *intervals}:
-            if self.data.grouped or name not in intervals:
-                scorer = self.rule.metric_on_rows(name, self.logits["test"], self.labels["test"])
-                resampled = bootstrap(scorer, self.groups["test"], _resamples(name))
-                intervals[name] = widest(intervals.get(name, resampled), resampled)
-        return intervals
+    def without_leaks(self) -> ScoredImages | None:
+        """The test images whose group is in no other split. None if that is all of them, or none."""
+        manifest = self.sweep.manifest
+        is_clean = np.isin(self._scored_rows(manifest, "test"), manifest.leaks("test"), invert=True)
+        return self.scored.subset(is_clean) if is_clean.any() and not is_clean.all() else None
 
     @cached_property
     def threshold(self) -> float | None:
@@ -162,7 +121,7 @@ class Evaluation:
             return objective_values[0] - objective_values
 
         observed = gaps(np.arange(len(self.labels["val"])))
-        intervals = bootstrap(gaps, self.groups["val"], _resamples(objective.metric)).T
+        intervals = bootstrap(gaps, self.groups["val"], resamples_for(objective.metric)).T
         compared = zip(ranked[1:], observed[1:], intervals[1:], strict=True)
         return [RunnerUp(trial, gap, interval) for trial, gap, interval in compared]
 
@@ -226,7 +185,3 @@ class Evaluation:
         """Return the manifest's rows for those images of the split that have logits."""
         rows = range(len(manifest.labels))[self.data.rows(split)]
         return rows[: len(self.logits[split])]
-
-
-def _resamples(metric: str) -> int:
-    return SLOW_RESAMPLES if metric in metrics.FROM_LOGITS else RESAMPLES

@@ -9,7 +9,7 @@ import numpy as np
 from spotsweep.evaluation.evaluate import Evaluation
 from spotsweep.evaluation.report import render_report
 from spotsweep.evaluation.selection import ended_finals, export_error, outcomes_to_publish
-from spotsweep.serving.classifier import FORMAT
+from spotsweep.serving.classifier import FORMAT, FORMAT_WITHOUT_PIXEL_RANGE
 from spotsweep.serving.csv import write_rows
 from spotsweep.spec.load import dump
 from spotsweep.spec.references import relocated
@@ -17,7 +17,16 @@ from spotsweep.state import keys
 from spotsweep.state.claims import Claims
 from spotsweep.state.published import Files, assemble_model, holds_same_model, replace_outputs, stored_files
 from spotsweep.state.records import FinalKind, Trial
-from spotsweep.state.result import BestTrial, ServedModel, Spending, Status, SweepResult, TrialSummary, Winner
+from spotsweep.state.result import (
+    BestTrial,
+    ScoresWithoutLeaks,
+    ServedModel,
+    Spending,
+    Status,
+    SweepResult,
+    TrialSummary,
+    Winner,
+)
 from spotsweep.state.sweep import Sweep
 from spotsweep.store import Store, put_many
 
@@ -134,7 +143,8 @@ def _winner(evaluation: Evaluation) -> Winner:
         params=trial.params,
         score=trial.score,
         test=_jsonable(evaluation.test),
-        intervals=_jsonable(evaluation.intervals),
+        intervals=_jsonable(evaluation.scored.intervals),
+        without_leaks=_without_leaks(evaluation),
         temperature=evaluation.rule.temperature,
         threshold=evaluation.threshold,
         members=len(evaluation.served),
@@ -142,6 +152,15 @@ def _winner(evaluation: Evaluation) -> Winner:
         curvature=_jsonable(evaluation.winner.outcome.curvature),
         export_error=export_error([(tested.final, tested.outcome) for tested in evaluation.tested]),
         overtaken_by=evaluation.overtaken_by,
+    )
+
+
+def _without_leaks(evaluation: Evaluation) -> ScoresWithoutLeaks | None:
+    clean = evaluation.without_leaks
+    if not clean:
+        return None
+    return ScoresWithoutLeaks(
+        images=len(clean.labels), test=_jsonable(clean.scores), intervals=_jsonable(clean.intervals)
     )
 
 
@@ -161,8 +180,8 @@ def _best_yaml(sweep: Sweep, winner: Trial) -> str:
 def _served_model(evaluation: Evaluation) -> ServedModel:
     data = evaluation.data
     settings = {
-        "format": FORMAT,
-        **data.model_dump(include={"classes", "size", "fit", "channels"}),
+        "format": FORMAT if data.pixel_range else FORMAT_WITHOUT_PIXEL_RANGE,
+        **data.model_dump(include={"classes", "size", "fit", "channels", "pixel_range"}, exclude_none=True),
         "batch_size": data.shape.chunk,
         "members": [f"{index}.onnx" for index in range(len(evaluation.served))],
         "offset": evaluation.rule.offset,

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-FORMAT = 1
+FORMAT = 2  # Of model.json. It added `pixel_range`, which earlier versions would ignore.
+FORMAT_WITHOUT_PIXEL_RANGE = 1
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -34,7 +35,7 @@ def calibrated(logits: np.ndarray, offset: Sequence[float] | np.ndarray, tempera
 class Classifier:
     """A classifier runs the ONNX networks of a model folder, and gives labels and calibrated probabilities.
 
-    `decode` takes an image file, a size, a fit and a number of channels, and gives pixels.
+    `decode` takes an image file, a size, a fit, a number of channels and a pixel range, and gives pixels.
     """
 
     def __init__(self, folder: Path, decode: Callable[..., np.ndarray]) -> None:
@@ -53,7 +54,8 @@ class Classifier:
     def pixels(self, image: bytes | np.ndarray) -> np.ndarray:
         """Decode an image to the size and the channels that the networks take."""
         settings = self.settings
-        return self._decode(image, tuple(settings["size"]), settings["fit"], settings["channels"])
+        size = tuple(settings["size"])
+        return self._decode(image, size, settings["fit"], settings["channels"], settings.get("pixel_range"))
 
     def rows(self, images: Sequence[np.ndarray]) -> list[list[Any]]:
         """Return the values of `columns` for each decoded image."""

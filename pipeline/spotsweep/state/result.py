@@ -35,6 +35,14 @@ class BestTrial(BaseModel):
     score: float | None
 
 
+class ScoresWithoutLeaks(BaseModel):
+    """These are the scores on the test images that have no near-copy, and no image of their group, in another split."""
+
+    images: int
+    test: Scores
+    intervals: dict[str, list[float | None]]
+
+
 class Winner(BestTrial):
     """The winner is the best of the trials that have been scored on the test split."""
 
@@ -47,6 +55,7 @@ class Winner(BestTrial):
     curvature: Scores
     export_error: str | None
     overtaken_by: int | None = None
+    without_leaks: ScoresWithoutLeaks | None = None
 
 
 class ServedModel(BaseModel):

@@ -14,6 +14,7 @@ from spotsweep.errors import BadInput
 IDX_IMAGES = re.compile(r"images[-.]idx[34]-ubyte(\.gz)?$")
 IMAGE_WORDS = {"x", "images", "image", "imgs", "data", "0"}  # np.savez calls its arrays arr_0 and arr_1.
 LABEL_WORDS = {"y", "labels", "label", "targets", "target", "1"}
+SAMPLE = 10**6  # Pixels, to tell whether an array needs more than 8 bits.
 
 
 def read_digits() -> Listing:
@@ -51,8 +52,9 @@ def read_numpy(files: list[Path]) -> Listing:
         found = ", ".join(file.stem for file in files)
         raise BadInput(f"data.source: has the arrays {found}. Call them images and labels, or x_train and y_train.")
     listing = Listing()
+    deep = not all(_fits_eight_bits(_numpy(file)) for file in images.values())  # All splits must be scaled alike.
     for split, file in images.items():
-        _add(listing, file.stem, fingerprint(file), split, _numpy(file), _numpy(labels[split]))
+        _add(listing, file.stem, fingerprint(file), split, _numpy(file), _numpy(labels[split]), deep=deep)
     return listing
 
 
@@ -83,13 +85,30 @@ def _idx(file: Path) -> np.ndarray:
         raise BadInput(f"{file}: is not a whole IDX file of bytes. Download it again.") from None
 
 
-def _add(listing: Listing, name: str, version: str, split: str | None, images: np.ndarray, labels: np.ndarray) -> None:
+def _add(
+    listing: Listing,
+    name: str,
+    version: str,
+    split: str | None,
+    images: np.ndarray,
+    labels: np.ndarray,
+    *,
+    deep: bool = False,
+) -> None:
     images, texts = _channels_last(np.asarray(images), name), _label_texts(labels, listing.class_order, name)
     if len(images) != len(texts):
         raise BadInput(f"data.source: {name} has {len(images):,} images and {len(texts):,} labels.")
-    load = partial(_pixels, images, _white(images, name))
+    if images.dtype.kind not in "biuf":
+        raise BadInput(f"data.source: {name} holds values of the type {images.dtype}. Save its pixels as numbers.")
+    white = _white(images)
     for index, label in enumerate(texts):
-        listing.items.append(Item(f"{name}#{index}", label, split, f"{version} {index}", partial(load, index)))
+        load_8bit = partial(_pixels, images, white, index) if white else None
+        if load_8bit and not deep:
+            item = Item(f"{name}#{index}", label, split, f"{version} {index}", load_8bit)
+        else:
+            load = partial(images.__getitem__, index)
+            item = Item(f"{name}#{index}", label, split, f"{version} {index} deep", load, load_8bit=load_8bit)
+        listing.items.append(item)
 
 
 def _channels_last(images: np.ndarray, name: str) -> np.ndarray:
@@ -100,12 +119,24 @@ def _channels_last(images: np.ndarray, name: str) -> np.ndarray:
     return images[..., 0] if images.shape[3:] == (1,) else images
 
 
-def _white(images: np.ndarray, name: str) -> int:
+def _white(images: np.ndarray) -> int | None:
+    """Return the value of white, if the pixels are on a usual scale: from 0 to 1, to 255 or to 65,535."""
     if images.dtype == np.uint8 or (images.dtype == np.uint16 and images.max() > 255):
         return int(np.iinfo(images.dtype).max)
     if images.dtype.kind not in "biuf" or not 0 <= images.min() <= images.max() <= 255:
-        raise BadInput(f"data.source: {name} must hold pixels from 0 to 1, or from 0 to 255. Undo any normalisation.")
+        return None
     return 1 if images.max() <= 1 else 255
+
+
+def _fits_eight_bits(images: np.ndarray) -> bool:
+    """Whether the pixels are on a usual scale, and either were 8-bit once or spread over most of that scale."""
+    white = _white(images) if images.ndim and images.size else None
+    if white is None or images.dtype == np.uint8:
+        return white is not None
+    levels = images[:: images.size // SAMPLE + 1] * (255 / white)
+    low, high = np.percentile(levels, [1, 99])
+    were_8bit = np.allclose(levels, np.rint(levels), rtol=0, atol=1e-3)
+    return bool(were_8bit or high - low > 255 / 2)
 
 
 def _pixels(images: np.ndarray, white: int, index: int) -> np.ndarray:

@@ -42,7 +42,10 @@ FIELDS = "identity, resized_hash, channels, area, short_side, is_jpeg, pixel_has
 TABLE = f"CREATE TABLE IF NOT EXISTS images (fingerprint PRIMARY KEY, {FIELDS}, thumbnail_width, thumbnail, data)"
 INSERT = "INSERT OR IGNORE INTO images VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 RESCALE = "UPDATE images SET resized_hash = ?, channels = ?, scaled_by = ?, data = ? WHERE rowid = ?"
-THUMBNAIL = "SELECT thumbnail_width, coalesce(thumbnail, data) FROM images WHERE rowid = ?"
+THUMBNAILS = (
+    "SELECT rowid, thumbnail_width, coalesce(thumbnail, data) FROM images "
+    "WHERE rowid IN (SELECT value FROM json_each(?))"
+)
 
 ProgressCallback = Callable[[int, int], None]
 Failures = list[tuple[str, str]]  # Names, with reasons.
@@ -126,9 +129,10 @@ class DecodedCache:
         (data,) = self._database.execute("SELECT data FROM images WHERE rowid = ?", (image.row,)).fetchone()
         return np.frombuffer(data, np.uint8).reshape(*self.size, image.channels)
 
-    def thumbnail(self, image: DecodedImage) -> np.ndarray:
-        width, data = self._database.execute(THUMBNAIL, (image.row,)).fetchone()
-        return np.frombuffer(data, np.uint8).reshape(-1, width)
+    def thumbnails(self, images: list[DecodedImage]) -> list[np.ndarray]:
+        rows = self._database.execute(THUMBNAILS, [json.dumps([image.row for image in images])])
+        by_row = {row: np.ndarray((len(data) // width, width), np.uint8, data) for row, width, data in rows}
+        return [by_row[image.row] for image in images]
 
     def hash_pixels(self, images: list[DecodedImage]) -> None:
         """Give each image its `pixel_hash`."""
@@ -158,7 +162,7 @@ class DecodedCache:
             return rows
 
         cores = os.cpu_count() or 1
-        chunk_size = min(CHUNK_BYTES // (3 * self.size[0] * self.size[1]), len(inputs) // 50) + cores
+        chunk_size = min(CHUNK_BYTES // (3 * self.size[0] * self.size[1]), max(len(inputs) // 50, 32)) + cores
         with ThreadPoolExecutor(cores) as threads:  # Pillow releases the GIL.
             for start in range(0, len(inputs), chunk_size):
                 chunk = inputs[start : start + chunk_size]

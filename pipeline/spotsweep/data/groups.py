@@ -7,13 +7,13 @@ import numpy as np
 from spotsweep.data.copy_names import find_named_copies
 from spotsweep.data.dataset import Manifest
 from spotsweep.data.decoded import DecodedCache, DecodedImage
-from spotsweep.data.near_copies import Pairs, find_near_copies
+from spotsweep.data.near_copies import find_near_copies
 from spotsweep.formatting import counted
 
 # Near-copies may join a tenth of the units into one group, within these bounds. More are a chain of similar images.
 LARGEST_SHARE = 0.1
 LARGEST_GROUP = (6, 50)
-STRICTER_SIMILARITIES = (0.98, 0.99, 0.995, 0.999, np.inf)
+MUCH_CLOSER = 0.25  # As a share of the median distance.
 
 Unit = tuple[bool, str]  # Whether it is not a group of the source, and its name. The least unit names a group.
 
@@ -24,8 +24,8 @@ def assign_groups(images: list[DecodedImage], cache: DecodedCache) -> list[str]:
     An image's unit is its group in the source, or else the copies that are named after it, or else itself. Pairs of
     near-copies then join units into groups.
     """
-    by_key = {image.key: image for image in sorted(images, key=lambda image: (image.key, image.item.group or ""))}
-    distinct = list(by_key.values())  # In an order that depends on no name.
+    by_key = {image.key: image for image in sorted(images, key=lambda image: image.item.group or "")}
+    distinct = [by_key[key] for key in sorted(by_key)]  # In an order that depends on no name.
     if not distinct:
         return []
     originals = _named_originals(images)
@@ -33,10 +33,10 @@ def assign_groups(images: list[DecodedImage], cache: DecodedCache) -> list[str]:
     def unit_of(image: DecodedImage) -> Unit:
         return (False, image.item.group) if image.item.group else (True, originals.get(image.key, image.key))
 
-    pairs = find_near_copies(distinct, cache)
-    paired = [(distinct[first], distinct[second]) for first, second in pairs.indices.tolist()]
-    largest = int(np.clip(LARGEST_SHARE * len(set(map(unit_of, distinct))), *LARGEST_GROUP))
-    joined = _join([(unit_of(first), unit_of(second)) for first, second in paired], pairs, largest)
+    pairs, distances = find_near_copies(distinct, cache)
+    paired = [(distinct[first], distinct[second]) for first, second in pairs.tolist()]
+    largest = int(np.clip(LARGEST_SHARE * len({image.item.group or image.key for image in distinct}), *LARGEST_GROUP))
+    joined = _join([(unit_of(first), unit_of(second)) for first, second in paired], distances, largest)
     for image in images:
         unit = unit_of(image)
         is_copies, name = joined.get(unit, unit)
@@ -61,30 +61,36 @@ def _named_originals(images: list[DecodedImage]) -> dict[str, str]:
     return originals
 
 
-def _join(links: list[tuple[Unit, Unit]], pairs: Pairs, largest: int) -> dict[Unit, Unit]:
+def _join(links: list[tuple[Unit, Unit]], distances: np.ndarray, largest: int) -> dict[Unit, Unit]:
     """Map each unit that is linked to another to the least unit of its connected component.
 
-    A component of more than `largest` units loses its weakest links, until it has fallen apart.
+    A component of more than `largest` units is a chain of similar images. It keeps only the links that are much closer
+    than is usual in it, until it has fallen apart.
     """
-    if not links:
-        return {}
-    from scipy.sparse import coo_array  # Slow to import, and most data has no links.
-    from scipy.sparse.csgraph import connected_components
-
     units = sorted({unit for link in links for unit in link})
     numbers = {unit: number for number, unit in enumerate(units)}
-    edges = Pairs(np.array([(numbers[first], numbers[second]) for first, second in links]), pairs.similarities)
+    edges = np.array([(numbers[first], numbers[second]) for first, second in links], int).reshape(-1, 2)
+    while True:
+        components = _connected_components(len(units), edges)
+        sizes = np.bincount(components)[components]
+        in_chain = sizes[edges[:, 0]] > largest
+        if not in_chain.any():
+            return {units[number]: units[components[number]] for number in np.flatnonzero(sizes > 1)}
+        keep = ~in_chain | (distances < MUCH_CLOSER * np.median(distances[in_chain]))
+        edges = edges[keep]
+        distances = distances[keep]
 
-    def components_of(edges: Pairs) -> np.ndarray:
-        graph = coo_array((edges.similarities, edges.indices.T), shape=(len(units), len(units)))
-        return connected_components(graph, directed=False)[1]
 
-    for similarity in STRICTER_SIMILARITIES:
-        components = components_of(edges)
-        is_small = np.bincount(components)[components] <= largest
-        edges = edges.where(is_small[edges.indices[:, 0]] | (edges.similarities >= similarity))
-    _, least, components, sizes = np.unique_all(components_of(edges))
-    return {unit: units[least[number]] for unit, number in zip(units, components, strict=True) if sizes[number] > 1}
+def _connected_components(count: int, edges: np.ndarray) -> np.ndarray:
+    """Return the least node that each node is connected to. It runs in less time than SciPy takes to import."""
+    least = np.arange(count)
+    while True:
+        ends = least[edges]
+        updated = least[least]
+        np.minimum.at(updated, ends.max(1), ends.min(1))
+        if (updated == least).all():
+            return least
+        least = updated
 
 
 def _notes(grouped: list[DecodedImage], ungrouped: list[DecodedImage]) -> list[str]:

@@ -6,7 +6,6 @@ As in a perceptual hash, a thumbnail is described by its lowest cosine frequenci
 
 from collections import defaultdict
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -16,6 +15,9 @@ from spotsweep.data.thumbnails import SIDE
 
 FREQUENCIES = 12  # Along each side.
 LEAST_SIMILARITY = 0.96  # The cosine between two descriptors.
+# A smooth image has little but noise in its higher frequencies. It needs less, if the lowest ones agree closely.
+SMOOTH_SIMILARITY = 0.88
+SMOOTH_COARSE_SIMILARITY = 0.99
 CHUNK = 4096  # Images or pairs that are handled at once.
 
 COARSE = 32  # The search uses only this many of the lowest frequencies, which altering an image changes least.
@@ -32,25 +34,25 @@ MOST_BRIGHTENING = 64  # Grey levels, on average.
 CLIPPED = 250  # Brightening may have clipped a pixel that is above this.
 
 
-class Pairs(NamedTuple):
-    """Pairs of indices into a list of images, with the similarity of each pair."""
+def find_near_copies(images: list[DecodedImage], decoded: DecodedCache) -> tuple[np.ndarray, np.ndarray]:
+    """Return pairs of indices, and the cosine distance of each.
 
-    indices: np.ndarray
-    similarities: np.ndarray
-
-    def where(self, keep: np.ndarray) -> "Pairs":
-        return Pairs(self.indices[keep], self.similarities[keep])
-
-
-def find_near_copies(images: list[DecodedImage], decoded: DecodedCache) -> Pairs:
-    """Return enough pairs to connect each image with its near-copies, and at most a few for each image."""
+    There are enough pairs to connect each image with its near-copies, and at most a few for each image.
+    """
     descriptors = np.empty((len(images), FREQUENCIES**2 - 1), np.float32)
-    for start in range(0, len(images), CHUNK):
-        thumbnails = [decoded.thumbnail(image) for image in images[start : start + CHUNK]]
-        descriptors[start : start + CHUNK] = _describe(thumbnails)
-    pairs = _similar_pairs(descriptors)
-    confirmed = [_match(images[first], images[second], decoded) for first, second in pairs.indices.tolist()]
-    return pairs.where(np.array(confirmed, bool))
+    for chunk in _chunks(np.argsort([image.row for image in images])):  # The cache is quickest to read in order.
+        descriptors[chunk] = _describe(decoded.thumbnails([images[index] for index in chunk.tolist()]))
+    coarse = _unit_length(descriptors[:, :COARSE])
+    pairs = _candidate_pairs(coarse)
+    similarities = _similarities(descriptors, pairs)
+    is_smooth_copy = (_similarities(coarse, pairs) >= SMOOTH_COARSE_SIMILARITY) & (similarities >= SMOOTH_SIMILARITY)
+    similar = np.flatnonzero((similarities >= LEAST_SIMILARITY) | is_smooth_copy)
+    confirmed = [row for row in similar if _match(images[pairs[row, 0]], images[pairs[row, 1]], decoded)]
+    return pairs[confirmed], (1 - similarities[confirmed]).clip(min=0)
+
+
+def _chunks(array: np.ndarray) -> list[np.ndarray]:
+    return np.split(array, range(CHUNK, len(array), CHUNK))
 
 
 def _describe(thumbnails: list[np.ndarray]) -> np.ndarray:
@@ -85,8 +87,12 @@ def _unit_length(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(lengths, 1e-9)[:, None]
 
 
-def _similar_pairs(descriptors: np.ndarray) -> Pairs:
-    coarse = _unit_length(descriptors[:, :COARSE])
+def _similarities(vectors: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.einsum("ij,ij->i", *vectors[chunk.T]) for chunk in _chunks(pairs)])
+
+
+def _candidate_pairs(coarse: np.ndarray) -> np.ndarray:
+    """Order the vectors by several random-hyperplane hashes, and pair those that are near each other in one."""
     centred = coarse - coarse.mean(0)
     random = np.random.default_rng(0)
     found = []
@@ -94,21 +100,15 @@ def _similar_pairs(descriptors: np.ndarray) -> Pairs:
         bits = centred @ random.standard_normal((COARSE, HASH_BITS), np.float32) > 0
         hashes = np.packbits(bits, axis=1).view(">u4").ravel()
         found.append(_nearest_in_blocks(coarse, np.argsort(hashes, kind="stable")))
-    codes = np.unique(np.sort(np.concatenate(found), axis=1) @ [len(descriptors), 1])
-    indices = np.column_stack(np.divmod(codes, len(descriptors)))
-    similarities = np.empty(len(indices), np.float32)
-    for start in range(0, len(indices), CHUNK):
-        first, second = descriptors[indices[start : start + CHUNK].T]
-        similarities[start : start + CHUNK] = np.einsum("ij,ij->i", first, second)
-    return Pairs(indices, similarities).where(similarities >= LEAST_SIMILARITY)
+    codes = np.unique(np.sort(np.concatenate(found), axis=1) @ [len(coarse), 1])  # Quicker than unique rows.
+    return np.column_stack(np.divmod(codes, len(coarse)))
 
 
 def _nearest_in_blocks(vectors: np.ndarray, order: np.ndarray) -> np.ndarray:
     """Pair each vector with the most similar one after it in its block, if they are similar enough."""
     later = np.triu(np.ones((BLOCK, BLOCK), np.float32), 1)
     pairs = []
-    for start in range(0, len(order), CHUNK):
-        indices = order[start : start + CHUNK]
+    for indices in _chunks(order):
         blocks = np.pad(vectors[indices], [(0, -len(indices) % BLOCK), (0, 0)]).reshape(-1, BLOCK, COARSE)
         similarities = (blocks @ blocks.transpose(0, 2, 1).copy() * later).reshape(-1, BLOCK)
         nearest = similarities.argmax(1)
@@ -119,7 +119,7 @@ def _nearest_in_blocks(vectors: np.ndarray, order: np.ndarray) -> np.ndarray:
 
 def _match(first: DecodedImage, second: DecodedImage, decoded: DecodedCache) -> bool:
     """Whether the two thumbnails differ by no more than brightness, contrast and what compression leaves."""
-    thumbnails = [decoded.thumbnail(first), decoded.thumbnail(second)]
+    thumbnails = decoded.thumbnails([first, second])
     short_side = min(first.short_side, second.short_side)
     height, width = map(min, thumbnails[0].shape, thumbnails[1].shape)
     if first.short_side != second.short_side and short_side < 2 * SIDE:  # Resizing has blurred the finest detail.

@@ -56,11 +56,20 @@ def _sets(images: list[DecodedImage], key: Callable[[DecodedImage], str]) -> Ite
     return sets.values()
 
 
+def _alone_and_sets(
+    images: list[DecodedImage], key: Callable[[DecodedImage], str]
+) -> tuple[list[DecodedImage], Iterable[list[DecodedImage]]]:
+    """Return the images whose key is their own, which are usually most, and the sets of those that share one."""
+    counts = Counter(map(key, images))
+    alone = [image for image in images if counts[key(image)] == 1]
+    return alone, _sets([image for image in images if counts[key(image)] > 1], key)
+
+
 def _keep_most_held_out(
     images: list[DecodedImage], key: Callable[[DecodedImage], str], relation: str, dropped: Dropped
 ) -> list[DecodedImage]:
-    kept = []
-    for members in _sets(images, key):
+    kept, sets = _alone_and_sets(images, key)
+    for members in sets:
         top = max(members, key=lambda image: RANK[image.item.split])
         for image in members:
             if top.item.split in (None, "train", image.item.split):
@@ -73,9 +82,9 @@ def _keep_most_held_out(
 
 def _without_copies(images: list[DecodedImage], named: set[str | None], dropped: Dropped) -> list[DecodedImage]:
     """Held-out splits that the source names are left whole, so that scores on them can be compared."""
-    kept = []
-    for copies in _sets(images, lambda image: image.key):
-        if len(copies) == 1 or copies[0].item.split in named:
+    kept, sets = _alone_and_sets(images, lambda image: image.key)
+    for copies in sets:
+        if copies[0].item.split in named:
             kept += copies
         elif len(labels := sorted({image.item.label for image in copies})) > 1:
             dropped += [(image.item.name, f"its copies have the labels {' and '.join(labels)}") for image in copies]
@@ -97,13 +106,13 @@ def _carve(images: list[DecodedImage], fractions: dict[str, float], seed: int) -
         key=lambda unit: hashlib.sha256(f"{seed} {_unit(unit[0])}".encode()).digest(),
     )
     for unit in new:
-        counts = Counter(image.item.label for image in unit)
-        rarest = _rarest_class(unit, sizes)
+        labels = [image.item.label for image in unit]
+        rarest = _rarest_class(unit, sizes) if len(unit) > 1 else labels[0]
         split = "train"
-        if all(have["train", label] for label in counts):  # Each class trains before any of it is held out.
+        if all(have["train", label] for label in labels):  # Each class trains before any of it is held out.
             for name, fraction in fractions.items():
                 held = have[name, rarest]
-                if not held or held + counts[rarest] / 2 <= fraction * sizes[rarest]:
+                if not held or held + labels.count(rarest) / 2 <= fraction * sizes[rarest]:
                     split = name
                     break
         for image in unit:

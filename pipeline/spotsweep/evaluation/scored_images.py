@@ -50,9 +50,7 @@ class ScoredImages:
 
     @cached_property
     def resamples_groups(self) -> bool:
-        """Whether enough of the images, or of any one class, share groups for that to matter to the intervals."""
-        by_class = [self._groups[self.labels == label] for label in np.unique(self.labels)]
-        return max(map(_design_effect, [self._groups, *by_class])) > NEGLIGIBLE_DESIGN_EFFECT
+        return groups_matter(self._groups, self.labels)
 
     @cached_property
     def class_intervals(self) -> dict[str, np.ndarray]:
@@ -92,6 +90,12 @@ class ScoredImages:
 
 def resamples_for(metric: str) -> int:
     return SLOW_RESAMPLES if metric in metrics.FROM_LOGITS else RESAMPLES
+
+
+def groups_matter(groups: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether enough of the images, or of any one class, share groups for that to widen an interval."""
+    by_class = [groups[labels == label] for label in np.unique(labels)]
+    return max(map(_design_effect, [groups, *by_class])) > NEGLIGIBLE_DESIGN_EFFECT
 
 
 def _design_effect(groups: np.ndarray) -> float:

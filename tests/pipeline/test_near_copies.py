@@ -171,7 +171,8 @@ def test_a_sweep_that_began_without_groups_keeps_its_rows(monkeypatch):
         patch.setattr(preparing, "assign_groups", lambda *_: [])
         stored = split_up(photos() + copies())
     again = split_up(patients() + copies(), stored=stored.manifest)
-    assert (again.summary, again.manifest) == (stored.summary, stored.manifest)
+    assert (again.summary.hash, again.manifest) == (stored.summary.hash, stored.manifest)
+    assert "may divide near-copies" in again.summary.notes[0]
     assert split_up(patients() + copies()).summary.hash != stored.summary.hash
 
 

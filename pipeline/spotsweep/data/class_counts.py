@@ -38,7 +38,10 @@ def count_classes(images: list[DecodedImage], order: list[str]) -> tuple[list[st
     by_split = {split: [counts[split, label] for label in classes] for split in SPLITS}
     for split in SPLITS:
         if not any(by_split[split]):
-            raise BadInput(f"data.source: nothing is left for {split}. A class needs 3 different images, or groups.")
+            raise BadInput(
+                f"data.source: nothing is left for {split}. A class needs 3 different images, or groups. "
+                "An image and its near-copies count as one."
+            )
     return classes, by_split
 
 

@@ -28,6 +28,9 @@ SCRATCH_SIDE = 64
 PRETRAINED_SIDE = 224
 ARRAYS_KEPT = 4  # Making them again needs no decoding.
 MANIFESTS_KEPT = 2 * ARRAYS_KEPT
+STORED_SPLITS_NOTE = (
+    "This sweep keeps its first splits, which may divide near-copies. To group them, use another --out."
+)
 
 
 class PreparedData(BaseModel):
@@ -125,8 +128,9 @@ def _choose_rows(
         readable, unreadable = cache.scale(images, stored.pixel_range, progress)
         if restored := restore_splits(readable, data, placed, stored):
             kept, dropped = restored
-            same_groups = [image.group for image in kept] == stored.groups
-            return Rows(kept, stored.groups, stored.pixel_range, dropped, unreadable, notes if same_groups else [])
+            if notes and [image.group for image in kept] != stored.groups:
+                notes = [STORED_SPLITS_NOTE]
+            return Rows(kept, stored.groups, stored.pixel_range, dropped, unreadable, notes)
         placed = placed | stored.placements()
     kept, dropped = make_splits(images, data, placed)
     extents = [image.extent for image in kept if image.extent and image.item.split == "train"]

@@ -135,7 +135,7 @@ def _fits_eight_bits(images: np.ndarray) -> bool:
         return white is not None
     levels = images[:: images.size // SAMPLE + 1] * (255 / white)
     low, high = np.percentile(levels, [1, 99])
-    were_8bit = np.allclose(levels, np.rint(levels), rtol=0, atol=1e-3)
+    were_8bit = levels.max() > 0.5 and np.allclose(levels, np.rint(levels), rtol=0, atol=1e-3)
     return bool(were_8bit or high - low > 255 / 2)
 
 

@@ -31,6 +31,8 @@ SWEEP_FILES = ({"sweep.json", "manifest.json"}, {"remote.json", ".lock"}, {"resu
 
 @dataclass(slots=True)
 class Item:
+    """One labelled image, which has not been read yet."""
+
     name: str
     label: str
     split: str | None  # None when the source leaves it to us.
@@ -42,14 +44,20 @@ class Item:
 
 @dataclass
 class Listing:
+    """The labelled images of a source, and what was learnt while finding them."""
+
     items: list[Item] = field(default_factory=list)
     unreadable: list[tuple[str, str]] = field(default_factory=list)  # Names, with reasons.
     notes: list[str] = field(default_factory=list)
     class_order: list[str] = field(default_factory=list)  # When the source has one of its own.
+    settings: dict[str, object] = field(default_factory=dict)  # The keys of `data` that spell out what was detected.
+    label_column: str = ""
+    first_seen: dict[str, str] = field(default_factory=dict)  # The table and line where each label first occurs.
+    group_columns: dict[str, dict[str, str]] = field(default_factory=dict)  # By column, and then by item name.
 
-    def add_file(self, path: Path, name: str, label: str, split: str | None, group: str | None = None) -> None:
+    def add_file(self, path: Path, name: str, label: str, split: str | None) -> None:
         try:
-            self.items.append(Item(tidy(name), tidy(label), split, fingerprint(path), path.read_bytes, group))
+            self.items.append(Item(tidy(name), tidy(label), split, fingerprint(path), path.read_bytes))
         except OSError as error:
             self.unreadable.append((tidy(name), str(error.strerror)))
 
@@ -60,7 +68,7 @@ def fingerprint(path: Path) -> str:
 
 
 def tidy(text: str) -> str:
-    """One spelling for a name: macOS stores accents apart from their letters, and old disks hold any bytes."""
+    """Gives a name one spelling: macOS stores accents apart from their letters, and old disks hold any bytes."""
     decoded = text.encode(errors="surrogateescape").decode(errors="backslashreplace")
     return unicodedata.normalize("NFC", decoded).strip("\0").strip()
 
@@ -70,13 +78,13 @@ def words(name: str) -> list[str]:
 
 
 def split_named(name: str) -> str | None:
-    """The split that a name such as `Training`, `val_set`, `seg_test` or `train2017` stands for."""
+    """Returns the split that a name such as `Training`, `val_set`, `seg_test` or `train2017` stands for."""
     core = re.sub(r"(?<!t10)(set|data|dataset|images?|imgs?|seg|split|labels?|\d+$)", "", "".join(words(name)))
     return SPLIT_NAMES.get(core)
 
 
 def split_within(name: str) -> str | None:
-    """The split that a longer name such as `train-00000-of-00002.parquet` mentions."""
+    """Returns the split that a longer name such as `train-00000-of-00002.parquet` mentions."""
     return next((SPLIT_NAMES[word] for word in words(name) if word in SPLIT_NAMES), None)
 
 
@@ -89,7 +97,7 @@ def is_image(path: PurePath) -> bool:
 
 
 def walk(folder: Path, unreadable: list[tuple[Path, str]]) -> list[Path]:
-    """The files under a folder, in order, without what systems, tools and spotsweep itself leave behind.
+    """Lists the files under a folder, in order, without what systems, tools and spotsweep itself leave behind.
 
     It follows links, but no loop. Folders that cannot be listed are added to `unreadable`, with reasons.
     """
@@ -97,7 +105,7 @@ def walk(folder: Path, unreadable: list[tuple[Path, str]]) -> list[Path]:
 
     def visit(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
         real = folder.resolve()
-        if above and (real == own_home or any(each.is_relative_to(real) for each in above)):
+        if above and (real == own_home or any(parent.is_relative_to(real) for parent in above)):
             return
         try:
             entries = {entry.name: entry for entry in os.scandir(folder)}
@@ -107,7 +115,10 @@ def walk(folder: Path, unreadable: list[tuple[Path, str]]) -> list[Path]:
         if above and any(pair <= entries.keys() for pair in SWEEP_FILES):
             return
         for name in sorted(filterfalse(is_junk, entries)):
-            yield from visit(folder / name, (*above, real)) if _is_folder(entries[name]) else [folder / name]
+            if _is_folder(entries[name]):
+                yield from visit(folder / name, (*above, real))
+            else:
+                yield folder / name
 
     return list(visit(folder, ()))
 

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, field_serializer, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_serializer, model_validator
 
 from spotsweep.formatting import without_password
 from spotsweep.spec.recipe import Augment, Balance, Model, Optimizer, Recipe, Regularize, Train
@@ -16,6 +16,7 @@ MAX_TRIALS = 5_000
 STACK_NAME = r"^[a-zA-Z][a-zA-Z0-9-]{0,39}$"
 
 Name = Annotated[str, AfterValidator(lambda text: unicodedata.normalize("NFC", text))]  # As macOS may not have it.
+Globs = Annotated[list[str], BeforeValidator(lambda globs: [globs] if isinstance(globs, str) else globs)]
 Side = Annotated[int, Field(ge=4, le=1024)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Metric = Literal["accuracy", "balanced_accuracy", "f1", "auc", "loss"]
@@ -40,10 +41,19 @@ class Data(Section):
         0.1, "The share of the training images that is held out for the test, if the source has no test split."
     )
     split_seed: int = setting(0, "The random seed of the splits. It affects nothing else.")
-    group_by: str | None = setting(
+    group_by: str | Literal[False] | None = setting(
         None,
         "Keeps related images, such as one patient's, in the same split. Give a column, or a regular expression whose "
-        "first group finds the group in a file's name.",
+        "first group finds the group in a file's name. By default, a column such as `patient` or `lesion_id` whose "
+        "values repeat. `false` turns that off.",
+    )
+    labels: str | list[str] | None = setting(
+        None,
+        "Where the labels come from: `folders`, or the path of a labels file from inside `source`, or a list of such "
+        "paths. It is needed only if the source can be read in several ways.",
+    )
+    label_pattern: str | None = setting(
+        None, "A regular expression whose first group, in a file's name, is its label. With a `/`, it sees the path."
     )
     image_column: str | None = setting(
         None, "The column of a labels file that names the images. Set it if the column's name is unusual."
@@ -51,6 +61,13 @@ class Data(Section):
     label_column: str | None = setting(
         None, "The column of a labels file that holds the labels. Set it if the column's name is unusual."
     )
+    check_labels: bool = setting(
+        True,
+        "Refuse labels that look like measurements, lists of tags, or one class spelt in two ways. With `false`, "
+        "each distinct label is a class.",
+    )
+    exclude: Globs = setting([], "Globs of files and folders to leave out, as in `.gitignore`.")
+    keep_masks: bool = setting(False, "Train on files that look like segmentation masks, which are left out otherwise.")
     balance: Balance = setting(
         "none",
         "How uneven classes are balanced in training: by sampling rare classes more often, or by class weights in the "
@@ -67,6 +84,24 @@ class Data(Section):
             refuse("source", "is empty. Name a folder of images, or digits.")
         if self.val_fraction + self.test_fraction >= 1:
             refuse("val_fraction", "with test_fraction it leaves nothing to train on. Lower either.")
+        return self
+
+    @model_validator(mode="after")
+    def _takes_labels_from_one_place(self) -> Self:
+        if self.label_pattern and self.labels:
+            refuse("label_pattern", "data.labels also says where the labels come from. Remove one of them.")
+        for key in ("image_column", "label_column"):
+            if getattr(self, key) and (self.label_pattern or self.labels == "folders"):
+                other = "label_pattern" if self.label_pattern else "labels"
+                refuse(key, f"is for a labels file, and data.{other} says that there is none. Remove one of them.")
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_valid_pattern(self) -> Self:
+        try:
+            re.compile(self.label_pattern or "")
+        except re.error as error:
+            refuse("label_pattern", f"{self.label_pattern} is not a regular expression ({error}).")
         return self
 
 

@@ -1,1 +1,5 @@
-"""A reader for each kind of `data.source`. Each gives a Listing of labelled images."""
+"""Reading `data.source` into a Listing of labelled images. Start at detect.py.
+
+To read another kind of source, write a function from SourceFiles to a Listing, and add it to READERS in detect.py.
+To read another kind of labels file, add it to FORMATS in image_files/table_formats.py.
+"""

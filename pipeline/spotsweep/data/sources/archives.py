@@ -26,7 +26,7 @@ Member = tuple[str, int, Callable[[], IO[bytes] | None]]
 
 
 def unpack(archive: Path) -> Path:
-    """The folder of the archive's regular files. Links and devices are never created."""
+    """Returns the folder of the archive's regular files. Links and devices are never created."""
     versions = cache_folder(home("cache", "archives") / digest(str(archive)))
     try:
         return get_or_create(versions / digest(fingerprint(archive)), partial(_extract, archive), room=1)
@@ -36,13 +36,15 @@ def unpack(archive: Path) -> Path:
 
 
 def _extract(archive: Path, folder: Path) -> None:
-    limit, total = min(MAX_BYTES, shutil.disk_usage(folder).free), 0
+    limit = min(MAX_BYTES, shutil.disk_usage(folder).free)
+    total = 0
     members = _zip_members if archive.suffix.lower() in (".zip", ".npz") else _tar_members
     for count, (name, size, open_member) in enumerate(members(archive, limit), 1):
         path = PurePosixPath(name.replace("\\", "/"))
         if path.is_absolute() or ".." in path.parts:
             raise BadInput(f"{archive}: its member {name!r} points outside the archive. Make it with relative paths.")
-        _check_size(archive, total := total + size, count, limit)
+        total += size
+        _check_size(archive, total, count, limit)
         if not any(map(is_junk, path.parts)) and (source := open_member()):
             (folder / path).parent.mkdir(parents=True, exist_ok=True)
             with source, (folder / path).open("wb") as target:

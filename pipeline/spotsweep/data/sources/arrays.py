@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from spotsweep.data.listing import Item, Listing, fingerprint, split_within, tidy, words
+from spotsweep.data.sources.files import SourceFiles
 from spotsweep.errors import BadInput
+from spotsweep.spec.config import Data
 
-IDX_IMAGES = re.compile(r"images[-.]idx[34]-ubyte(\.gz)?$")
+IDX_IMAGES = r"images[-.]idx[34]-ubyte(\.gz)?$"
 IMAGE_WORDS = {"x", "images", "image", "imgs", "data", "0"}  # np.savez calls its arrays arr_0 and arr_1.
 LABEL_WORDS = {"y", "labels", "label", "targets", "target", "1"}
 SAMPLE = 10**6  # Pixels, to tell whether an array needs more than 8 bits.
@@ -20,13 +22,18 @@ SAMPLE = 10**6  # Pixels, to tell whether an array needs more than 8 bits.
 def read_digits() -> Listing:
     from sklearn.datasets import load_digits
 
-    digits, listing = load_digits(), Listing()
+    digits = load_digits()
+    listing = Listing()
     _add(listing, "digits", "digits", None, digits.images / 16, digits.target)
     return listing
 
 
-def read_idx(image_files: list[Path], names: list[str]) -> Listing:
-    listing = Listing(class_order=names)
+def read_idx(files: SourceFiles, _: Data) -> Listing | None:
+    found = files.matching(IDX_IMAGES)
+    image_files = [file for file in found if file.suffix != ".gz" or file.with_suffix("") not in found]
+    if not image_files:
+        return None
+    listing = Listing(class_order=files.classes)
     for file in image_files:
         labels = file.with_name(re.sub(r"images([-.])idx\d", r"labels\1idx1", file.name))
         if not labels.is_file():
@@ -36,8 +43,10 @@ def read_idx(image_files: list[Path], names: list[str]) -> Listing:
     return listing
 
 
-def read_cifar(batches: list[Path], names: list[str]) -> Listing:
-    listing = Listing(class_order=names)
+def read_cifar(files: SourceFiles, _: Data) -> Listing | None:
+    if not (batches := files.matching(r"^(data_batch_\d|test_batch)\.bin$")):
+        return None
+    listing = Listing(class_order=files.classes)
     for file in batches:
         rows = np.memmap(file, np.uint8, "r").reshape(-1, 1 + 3 * 32 * 32)
         split = split_within(file.name) or "train"
@@ -45,11 +54,14 @@ def read_cifar(batches: list[Path], names: list[str]) -> Listing:
     return listing
 
 
-def read_numpy(files: list[Path]) -> Listing:
-    """The members of an .npz file, such as `x_train` and `y_train`, or `images` and `labels`."""
-    images, labels = _by_split(files, IMAGE_WORDS), _by_split(files, LABEL_WORDS)
+def read_numpy(files: SourceFiles, _: Data) -> Listing | None:
+    """Reads the members of an .npz file, such as `x_train` and `y_train`, or `images` and `labels`."""
+    if not (members := files.matching(r"\.npy$")):
+        return None
+    images = _by_split(members, IMAGE_WORDS)
+    labels = _by_split(members, LABEL_WORDS)
     if not images or not images.keys() <= labels.keys() or (None in images and "train" in images):
-        found = ", ".join(file.stem for file in files)
+        found = ", ".join(file.stem for file in members)
         raise BadInput(f"data.source: has the arrays {found}. Call them images and labels, or x_train and y_train.")
     listing = Listing()
     deep = not all(_fits_eight_bits(_numpy(file)) for file in images.values())  # All splits must be scaled alike.
@@ -60,8 +72,11 @@ def read_numpy(files: list[Path]) -> Listing:
 
 def _by_split(files: list[Path], kind: set[str]) -> dict[str | None, Path]:
     found: dict[str | None, Path] = {}
-    for file in (file for file in files if kind.intersection(words(file.stem))):
-        if (first := found.setdefault(split_within(file.stem), file)) != file:
+    for file in files:
+        if kind.isdisjoint(words(file.stem)):
+            continue
+        first = found.setdefault(split_within(file.stem), file)
+        if first != file:
             raise BadInput(f"data.source: the arrays {first.stem} and {file.stem} could be the same thing. Keep one.")
     return found
 
@@ -95,7 +110,8 @@ def _add(
     *,
     deep: bool = False,
 ) -> None:
-    images, texts = _channels_last(np.asarray(images), name), _label_texts(labels, listing.class_order, name)
+    images = _channels_last(np.asarray(images), name)
+    texts = _label_texts(labels, listing.class_order, name)
     if len(images) != len(texts):
         raise BadInput(f"data.source: {name} has {len(images):,} images and {len(texts):,} labels.")
     if images.dtype.kind not in "biuf":
@@ -149,8 +165,11 @@ def _label_texts(labels: np.ndarray, names: list[str], name: str) -> list[str]:
         labels = labels[:, 0]
     elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         labels = labels.argmax(1)
-    if labels.ndim != 1 or (labels.dtype.kind == "f" and not (labels == np.rint(labels)).all()):
-        raise BadInput(f"data.source: the labels of {name} must give one class for each image.")
-    if labels.dtype.kind in "US":
+    if labels.ndim != 1:
+        raise BadInput(
+            f"data.source: the labels of {name} have several values for each image, as in multi-label classification, "
+            "which spotsweep does not do. Give one class for each image."
+        )
+    if labels.dtype.kind in "US" or (labels.dtype.kind == "f" and (labels != np.rint(labels)).any()):
         return [tidy(label) for label in labels.astype(str).tolist()]
     return [names[label] if names else str(label) for label in labels.astype(int).tolist()]

@@ -1,53 +1,117 @@
-"""Which column of a table holds what."""
+"""Which column of a labels file or a Parquet file holds what."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from spotsweep.data.listing import split_named, words
+from spotsweep.data.sources.advice import alternatives, some_of
 from spotsweep.errors import BadInput
 from spotsweep.spec.config import Data
+
+# The values of each column, by its name.
+Columns = dict[str, list[str]]
 
 IMAGE = (
     *("image", "img", "path", "filepath", "imagepath", "imgpath", "file", "filename", "imagefile", "imagename"),
     *("imagefilename", "imgname", "photo", "picture", "imageid", "imgid", "id", "name"),
 )
 LABEL = ("label", "labels", "class", "classname", "labelname", "category", "target")
+# These count only in a table that has none of the above.
+OTHER_LABEL = ("classid", "labelid", "categoryid", "diagnosis", "dx", "choice", "breed", "species", "tag", "tags")
 SPLIT = ("split", "set", "subset", "partition")
+SPLIT_FLAG = re.compile(r"(?:is|in)?(train|training|val|valid|validation|test)(?:set|image|img)?")
+# Nouns such as `plant` may be a kind of thing, so they count only as an id.
+GROUP = re.compile(
+    r"(patient|subject|participant|person|individual|lesion|case|study|specimen|slide|video|session|group)"
+    r"(id|uid|no|nr|num|number|name|code)?"
+    r"|(animal|plant|leaf|product|item|scene|user|writer|driver|series|sequence|seq|track|exam|scan|volume|wsi|pat)"
+    r"(id|uid|no|nr|num|number)"
+    r"|(study|series)instanceuid"
+)
+TRUE = {"1", "1.0", "1,0", "true", "yes"}
+FALSE = {"0", "0.0", "0,0", "false", "no", ""}
 
 
-@dataclass(frozen=True)
-class Columns:
-    image: int
-    label: int
-    split: int | None
-    group: int | None
+def plain(name: str) -> str:
+    """Returns what `File Name` and `file_name` have in common."""
+    return "".join(words(name)) or name
 
 
-def find_columns(header: Sequence[str], data: Data) -> Columns | None:
-    """None unless the row names an image column and a label column."""
-    names = ["".join(words(cell)) for cell in header]
-
-    def among(known: Sequence[str], given: str | None = None) -> list[int]:
-        wanted = ["".join(words(given))] if given else known
-        return [index for name in wanted for index, other in enumerate(names) if name and other == name]
-
-    images, labels = among(IMAGE, data.image_column), among(LABEL, data.label_column)
-    if not (images and labels):
-        return None
-    if len(labels) > 1 and (names[labels[0]] != "label" or names[labels[1]] == "label"):
-        rivals = " and ".join(header[index].strip() for index in labels)
-        raise BadInput(f"data.label_column: the columns {rivals} could each hold the labels. Name one.")
-    return Columns(images[0], labels[0], next(iter(among(SPLIT)), None), next(iter(among((), data.group_by)), None))
+def image_columns(header: Sequence[str], data: Data) -> list[str]:
+    """Returns the columns whose names say that they name the images, the likeliest first."""
+    return _named(header, [data.image_column] if data.image_column else IMAGE)
 
 
-def no_columns(where: str, first_row: str) -> BadInput:
-    return BadInput(
-        f"{where}: found no header with an image column (such as path) and a label column (such as label) in "
-        f"{first_row[:80]!r}. Add one, or set data.image_column and data.label_column."
-    )
+def label_columns(header: Sequence[str], data: Data) -> list[str]:
+    if data.label_column:
+        return _named(header, [data.label_column])
+    return _named(header, LABEL) or _named(header, OTHER_LABEL)
 
 
-def split_in_cell(cell: str, where: str) -> str | None:
+def label_column(header: Sequence[str], data: Data, where: str) -> str | None:
+    """Returns the column whose name says that it holds the labels. It refuses several, unless one is `label`."""
+    found = label_columns(header, data)
+    if len(found) > 1 and plain(found[0]) == plain(found[1]):
+        raise BadInput(f"{where}: has two columns called {found[0]}. Remove one.")
+    if len(found) > 1 and plain(found[0]) != "label":
+        choices = alternatives((name, {"label_column": name}) for name in found)
+        raise BadInput(f"{where}: the columns {' and '.join(found)} could each hold the labels.{choices}")
+    return found[0] if found else None
+
+
+def group_columns(header: Sequence[str], data: Data) -> list[str]:
+    if data.group_by:
+        return _named(header, [data.group_by])
+    return [name for name in header if GROUP.fullmatch(plain(name))]
+
+
+def _named(header: Sequence[str], wanted: Sequence[str]) -> list[str]:
+    names = [(plain(name), name) for name in header if name]
+    return [name for key in map(plain, wanted) for other, name in names if other == key]
+
+
+def no_such_column(key: str, name: str, where: str, header: Sequence[str]) -> BadInput:
+    return BadInput(f"data.{key}: there is no column {name} in {where}. Choose from: {some_of(header, 30)}.")
+
+
+def is_flag(values: list[str]) -> bool:
+    return {value.lower() for value in set(values)} <= TRUE | FALSE
+
+
+def may_name_splits(name: str) -> bool:
+    return plain(name) in SPLIT or bool(SPLIT_FLAG.fullmatch(plain(name)))
+
+
+def split_column(columns: Columns) -> str | None:
+    """Returns the column that is named for the splits, or else one that holds their names or a true/false for one."""
+    if named := _named(list(columns), SPLIT):
+        return named[0]
+    for name, values in columns.items():
+        if _holds_split_names(values) or _flags_a_split(name, values):
+            return name
+    return None
+
+
+def _holds_split_names(values: list[str]) -> bool:
+    distinct = set(values) - {""}
+    return 2 <= len(distinct) <= 3 and all(map(split_named, distinct))
+
+
+def _flags_a_split(name: str, values: list[str]) -> bool:
+    """A `valid` that is true of most rows says that they are usable, not that they are for validation."""
+    flag = SPLIT_FLAG.fullmatch(plain(name))
+    if not (flag and is_flag(values)):
+        return False
+    share = sum(value.lower() in TRUE for value in values) / max(len(values), 1)
+    return 0 < share < 1 and (flag[1] != "valid" or share <= 0.5)
+
+
+def split_in_cell(column: str, cell: str, where: str) -> str | None:
+    flag = SPLIT_FLAG.fullmatch(plain(column))
+    if flag and cell.lower() in TRUE:
+        return split_named(flag[1])
+    if flag and cell.lower() in FALSE:
+        return "test" if split_named(flag[1]) == "train" else "train"
     if cell and not split_named(cell):
         raise BadInput(f"{where}: {cell!r} is no split. Write train, val or test, or leave it empty.")
     return split_named(cell)

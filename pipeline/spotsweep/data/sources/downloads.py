@@ -43,8 +43,9 @@ DOWNLOADS = {
 
 
 def download(name: str) -> Path:
-    """The data set's one file, or the folder of its files."""
-    wanted, folder = DOWNLOADS[name], home("cache", "downloads", name)
+    """Returns the data set's one file, or the folder of its files."""
+    wanted = DOWNLOADS[name]
+    folder = home("cache", "downloads", name)
     for file, checksum in wanted.sha256.items():
         if (folder / file).exists():
             continue

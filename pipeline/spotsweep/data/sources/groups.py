@@ -1,0 +1,82 @@
+"""Which images belong together, such as one patient's, and so must share a split."""
+
+import re
+from collections import Counter
+from typing import Literal
+
+from spotsweep.data.listing import Item, Listing
+from spotsweep.data.sources.advice import how_to_set
+from spotsweep.data.sources.files import first_group
+from spotsweep.errors import BadInput
+
+FEWEST_GROUPS = 3  # One for each split.
+PERSON_IN_PATH = r"(?i)(?:patient|subject)[ _-]?(\d+)"
+
+
+def assign_groups(listing: Listing, group_by: str | Literal[False] | None) -> None:
+    """Sets each item's group: as `data.group_by` says, or by default from a column such as `patient`."""
+    columns = {
+        name: [values.get(item.name, "") for item in listing.items] for name, values in listing.group_columns.items()
+    }
+    if group_by is None:
+        _group_by_default(listing, columns)
+    elif group_by and columns:
+        _group_by_column(listing, *next(iter(columns.items())))
+    elif group_by:
+        _group_by_pattern(listing.items, group_by)
+
+
+def _group_by_default(listing: Listing, columns: dict[str, list[str]]) -> None:
+    """Takes the column with the fewest groups. Where columns nest, that keeps the others' groups together too."""
+    repeating = [name for name, groups in columns.items() if _count(groups) < len(groups)]
+    for name in sorted(repeating, key=lambda name: _count(columns[name])):
+        if _can_be_split(listing.items, columns[name]):
+            _group_by_column(listing, name, columns[name])
+            listing.notes[-1] += f" To turn that off, {how_to_set({'group_by': False})}."
+            listing.settings["group_by"] = name
+            return
+        listing.notes.append(
+            f"The column {name} has too few values to give each split its own, so one {name} may be in several splits."
+        )
+    _suggest_pattern(listing)
+
+
+def _count(groups: list[str]) -> int:
+    """An image with an empty cell is a group of its own."""
+    return len(set(groups) - {""}) + groups.count("")
+
+
+def _can_be_split(items: list[Item], groups: list[str]) -> bool:
+    """Whether most images are of classes that have a group for each split."""
+    pairs = {(item.label, group or item.name) for item, group in zip(items, groups, strict=True)}
+    groups_of_class = Counter(label for label, _ in pairs)
+    return sum(groups_of_class[item.label] >= FEWEST_GROUPS for item in items) > len(items) / 2
+
+
+def _group_by_column(listing: Listing, name: str, groups: list[str]) -> None:
+    for item, group in zip(listing.items, groups, strict=True):
+        item.group = group
+    listing.notes.append(f"Images with the same {name} stay in one split: {_count(groups):,} groups.")
+
+
+def _group_by_pattern(items: list[Item], pattern: str) -> None:
+    try:
+        compiled = re.compile(pattern)
+    except re.error as error:
+        raise BadInput(f"data.group_by: {pattern!r} is neither a column nor a regular expression ({error}).") from None
+    for item in items:
+        item.group = first_group(compiled, item.name)
+        if item.group is None:
+            raise BadInput(f"data.group_by: {pattern!r} is not a column, and does not match the name {item.name}.")
+
+
+def _suggest_pattern(listing: Listing) -> None:
+    pattern = re.compile(PERSON_IN_PATH)
+    if not all(pattern.search(item.name) for item in listing.items):
+        return
+    groups = [first_group(pattern, item.name) or "" for item in listing.items]
+    if _count(groups) < len(groups) and _can_be_split(listing.items, groups):
+        listing.notes.append(
+            f"Paths such as {listing.items[0].name} seem to name a person who has several images. "
+            f"To keep each person in one split, {how_to_set({'group_by': PERSON_IN_PATH})}."
+        )

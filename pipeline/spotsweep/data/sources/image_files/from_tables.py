@@ -1,0 +1,111 @@
+"""Labels from one table, or from several that label different images."""
+
+import posixpath
+
+from spotsweep.data.listing import tidy
+from spotsweep.data.sources.advice import alternatives, some_of
+from spotsweep.data.sources.columns import LABEL, no_such_column, plain
+from spotsweep.data.sources.files import SourceFiles, file_name, folder_of
+from spotsweep.data.sources.image_files.candidate import Candidate, Labelled, split_of_folder, with_splits_of_folders
+from spotsweep.data.sources.image_files.tables import Table
+from spotsweep.errors import BadInput
+
+
+def from_tables(tables: list[Table], files: SourceFiles, folders: Candidate | None) -> Candidate:
+    """Several tables are the splits that their names, or their folders' names, say."""
+    candidate = Candidate(_origin(tables), settings_for(tables), label_column=tables[0].label_column or "")
+    if tables[0].label_column and len({table.label_column for table in tables}) == 1:
+        candidate.settings["label_column"] = tables[0].label_column
+    for table in tables:
+        _add_rows(candidate, table, table.split if len(tables) > 1 else None, files)
+    if folders:
+        _add_training_folders(candidate, folders)
+    candidate.base = _common_folder(tables, candidate.images)
+    candidate.images = with_splits_of_folders(candidate.images, candidate.base)
+    named = {image for table in tables for image in table.images}.union(image.name for image in candidate.images)
+    if unnamed := [name for name in files.images if name not in named]:
+        candidate.notes.append(
+            f"Images that have no label were left out: {len(unnamed):,}, such as {tidy(unnamed[0])}."
+        )
+    return candidate
+
+
+def settings_for(tables: list[Table]) -> dict[str, object]:
+    names = [tidy(table.name) for table in tables]
+    return {"labels": names if len(names) > 1 else names[0]}
+
+
+def names_of(tables: list[Table]) -> str:
+    names = [tidy(table.name) for table in tables]
+    return " and ".join(names) if len(names) <= 3 else some_of(names)
+
+
+def _origin(tables: list[Table]) -> str:
+    first = tables[0]
+    if first.is_one_hot:
+        return f"the one-hot columns of {names_of(tables)}"
+    if not first.label_column:
+        return f"the folders of the images in {names_of(tables)}"
+    if plain(first.label_column) in LABEL:
+        return names_of(tables)
+    return f"the column {first.label_column} of {names_of(tables)}"
+
+
+def _add_rows(candidate: Candidate, table: Table, table_split: str | None, files: SourceFiles) -> None:
+    cells = table.columns[table.image_column]
+    for row, (image, label) in enumerate(zip(table.images, _labels(table), strict=True)):
+        if image in files.excluded:
+            continue
+        if image and label:
+            candidate.images.append(Labelled(image, label, table.splits[row] or table_split))
+            if label not in candidate.first_seen:
+                candidate.first_seen[label] = table.where(row)
+        else:
+            reason = "no label" if image else f"no such file (line {table.lines[row]})"
+            candidate.unreadable.append((cells[row] or table.where(row), reason))
+
+
+def _labels(table: Table) -> list[str]:
+    if table.labels is not None:
+        return table.labels
+    if table.unexplained or table.data.label_column:
+        raise unclear_labels(table)
+    return [file_name(folder_of(image or "")) for image in table.images]  # It only lists images in class folders.
+
+
+def unclear_labels(table: Table) -> BadInput:
+    """Returns the refusal for a table that names the images and does not show which column holds their labels."""
+    if table.data.label_column:
+        return no_such_column("label_column", table.data.label_column, tidy(table.name), list(table.columns))
+    if any(len(names) > 1 for names in table.flagged):
+        possible = [name for name in table.flags if name in table.class_columns]
+        problem = (
+            f"has a 0/1 column for each of {some_of(table.flags)}, and some rows set several. That is multi-label "
+            "classification, which spotsweep does not do. It can learn one column at a time."
+        )
+    else:
+        possible = table.class_columns or list(table.unexplained)
+        problem = f"names the images, but which of its columns ({some_of(table.columns, 30)}) holds the labels?"
+    choices = [(f"{name} ({some_of(filter(None, table.columns[name]))})", {"label_column": name}) for name in possible]
+    return BadInput(f"{table.path}: {problem}{alternatives(choices[:6])}")
+
+
+def _add_training_folders(candidate: Candidate, folders: Candidate) -> None:
+    """Tables may label only a flat val or test folder, while the training images lie in class folders."""
+    trains = any(image.split == "train" for image in folders.images)
+    if not (trains and candidate.images) or any(image.name in folders.labels for image in candidate.images):
+        return
+    classes = {label.lstrip("0"): label for label in folders.classes}  # The class 7 may be the folder 00007.
+    held_out = [
+        Labelled(name, classes.get(label.lstrip("0"), label), split or split_of_folder(folder_of(name)))
+        for name, label, split in candidate.images
+    ]
+    if all(image.split in ("val", "test") for image in held_out):
+        candidate.images = folders.images + held_out
+        candidate.origin = f"{folders.origin}, and from {candidate.origin}"
+
+
+def _common_folder(tables: list[Table], images: list[Labelled]) -> str:
+    """Returns the folder of the tables, with its slash, if the images lie below it. Otherwise it is the root."""
+    common = posixpath.commonpath([folder_of(table.name) for table in tables]) + "/"
+    return common if all(image.name.startswith(common) for image in images) else ""

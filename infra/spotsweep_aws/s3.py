@@ -101,7 +101,9 @@ class S3Store:
             self.download(cache)
             return cache
         parent, _, name = self.url.rpartition("/")
-        if name.lower().endswith((".csv", ".tsv")):  # Its images lie beside it.
+        if name.lower().endswith(
+            (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".xlsx", ".xlsm")
+        ):  # Its images lie beside it.
             S3Store(parent, self._aws).download(cache)
         else:
             self._download(cache / name, first)

@@ -40,6 +40,12 @@ SAVED = {
     "spaces and capitals": table(header=" File Name , Label ", name=lambda path: f" {path.upper()} "),
     "empty columns": table().replace("\n", ",,\n"),
     "a repeated header": table(ROWS[:5]) + table(ROWS[5:]),
+    "no header": table().partition("\n")[2],
+    "a title and no header": "Insects\n" + table().partition("\n")[2],
+    "unusual column names": table(header="Foto,Art"),
+    "a path and a label on each line": "".join(f"{path} {label}\n" for path, label in ROWS),
+    "Label Studio's uploads": table(header="image,choice", name=lambda path: f"/data/upload/1/0a1b2c3d-{path[7:]}"),
+    "Label Studio's local files": table(header="image,choice", name=lambda path: f"/data/local-files/?d={path}"),
     "another order": table(ROWS[::-1]),
 }
 
@@ -55,7 +61,6 @@ def test_a_spreadsheets_file_reads_as_a_clean_one(read, how):
     [
         (table().replace("NA", "é").encode("cp1252"), "CSV UTF-8"),
         (table().encode("utf-16"), "CSV UTF-8"),
-        (table().partition("\n")[2], "no header"),
         (table().replace('"', ""), "line 10: has more cells"),
         (table().replace("NA", "na", 1), "line 3: is 'NA' the class 'na'"),
         (table(ROWS[:8]).replace("NA", '"NA', 1), "quotation mark"),

@@ -1,12 +1,17 @@
 """A first sweep file that suits the data and the machine."""
 
+import io
 import json
 import platform
 import shutil
 import sys
+from collections.abc import Sequence
+
+from ruamel.yaml import YAML
 
 from spotsweep.data.listing import Listing
 from spotsweep.data.prepare import PRETRAINED_SIDE, SCRATCH_SIDE, typical_size
+from spotsweep.spec.load import with_overrides
 
 FEW_IMAGES = 10_000
 SMALLEST_PHOTO = 32  # Below this side, a pretrained network has nothing to recognise.
@@ -78,12 +83,14 @@ HEADER = """\
 
 
 def has_gpu() -> bool:
-    """A good guess, without the seconds that importing torch takes."""
+    """Guesses whether there is a GPU, without the seconds that importing torch takes."""
     return bool(shutil.which("nvidia-smi")) or (sys.platform == "darwin" and platform.machine() == "arm64")
 
 
-def starter(listing: Listing, source: str, name: str, gpu: bool) -> str:
-    side, count = max(typical_size(listing.items)), len(listing.items)
+def starter(listing: Listing, source: str, name: str, gpu: bool, overrides: Sequence[str] = ()) -> str:
+    """Returns a sweep file that spells out how the data was read, with the `key=value` overrides written in."""
+    side = max(typical_size(listing.items))
+    count = len(listing.items)
     if side > SCRATCH_SIDE or (side >= SMALLEST_PHOTO and count < FEW_IMAGES):
         template = FINE_TUNED if gpu else FROZEN
     else:
@@ -94,4 +101,29 @@ def starter(listing: Listing, source: str, name: str, gpu: bool) -> str:
         width=32 if gpu else 16,
         epochs=20 if gpu or count < FEW_IMAGES else 6,
     )
-    return f"{HEADER}name: {json.dumps(name, ensure_ascii=False)}\n{body}"
+    text = f"name: {json.dumps(name, ensure_ascii=False)}\n{body}"
+    detected = [f"data.{key}={json.dumps(value, ensure_ascii=False)}" for key, value in listing.settings.items()]
+    # What was detected comes last, since it already includes the overrides that it touches.
+    return HEADER + _edited(text, [*overrides, *detected])
+
+
+def _edited(text: str, overrides: Sequence[str]) -> str:
+    """Sets keys in a sweep file's text, and keeps its comments."""
+    yaml = YAML()
+    yaml.preserve_quotes = True
+    yaml.width = sys.maxsize
+    document = yaml.load(text)
+    for section, value in with_overrides(document, overrides).items():
+        if isinstance(value, dict) and isinstance(document.get(section), dict):
+            _update(document[section], value)
+        else:
+            document[section] = value
+    edited = io.StringIO()
+    yaml.dump(document, edited)
+    return edited.getvalue()
+
+
+def _update(section: dict[str, object], values: dict[str, object]) -> None:
+    for key in section.keys() - values.keys():
+        del section[key]
+    section.update(values)

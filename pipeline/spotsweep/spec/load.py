@@ -23,12 +23,17 @@ def load(path: Path, overrides: Sequence[str] = ()) -> Spec:
     with blaming(path):
         written = {key: value for key, value in _read(path).items() if value is not None}
         tree = {"name": usable_name(path.stem)} | written
-        for override in overrides:
-            key, equals, value = override.partition("=")
-            if not equals:
-                raise BadInput(f"--set {override}: write it as key=value.")
-            tree = _assign(tree, key.strip().split("."), _parse(value))
-        return Spec(tree)
+        return Spec(with_overrides(tree, overrides))
+
+
+def with_overrides(tree: Tree, overrides: Sequence[str]) -> Tree:
+    """Return a copy of the tree with each `key=value` set."""
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise BadInput(f"--set {override}: write it as key=value.")
+        tree = _assign(tree, key.strip().split("."), _parse(value))
+    return tree
 
 
 def usable_name(text: str) -> str:

@@ -24,6 +24,11 @@ CHANGEABLE = (
     "schedule",
     "notify",
     "data.source",  # The data is compared by its contents instead of its address.
+    "data.labels",
+    "data.label_pattern",
+    "data.check_labels",
+    "data.exclude",
+    "data.keep_masks",
     "train.device",
     "train.cuda_graph",
     "search.trials",

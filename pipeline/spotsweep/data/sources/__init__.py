@@ -1,5 +1,5 @@
 """Reading `data.source` into a Listing of labelled images. Start at detect.py.
 
 To read another kind of source, write a function from SourceFiles to a Listing, and add it to READERS in detect.py.
-To read another kind of labels file, add it to FORMATS in image_files/table_formats.py.
+To read another kind of labels file, add it to FORMATS in tables/formats.py.
 """

@@ -52,7 +52,7 @@ def label_column(header: Sequence[str], data: Data, where: str) -> str | None:
     """Returns the column whose name says that it holds the labels. It refuses several, unless one is `label`."""
     found = label_columns(header, data)
     if len(found) > 1 and plain(found[0]) == plain(found[1]):
-        raise BadInput(f"{where}: has two columns called {found[0]}. Remove one.")
+        raise BadInput(f"{where}: the columns {found[0]} and {found[1]} have the same name. Remove one.")
     if len(found) > 1 and plain(found[0]) != "label":
         choices = alternatives((name, {"label_column": name}) for name in found)
         raise BadInput(f"{where}: the columns {' and '.join(found)} could each hold the labels.{choices}")

@@ -10,9 +10,9 @@ from spotsweep.data.sources.downloads import DOWNLOADS, download
 from spotsweep.data.sources.files import SourceFiles, apply_exclude, by_name
 from spotsweep.data.sources.groups import assign_groups
 from spotsweep.data.sources.image_files.reader import read_image_files
-from spotsweep.data.sources.image_files.table_formats import is_table
 from spotsweep.data.sources.label_checks import check_labels
 from spotsweep.data.sources.parquet import read_parquet
+from spotsweep.data.sources.tables.formats import is_table
 from spotsweep.data.sources.unsupported import nothing_to_read
 from spotsweep.errors import BadInput
 from spotsweep.spec.config import Data

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from spotsweep.data.listing import split_named, tidy
+from spotsweep.data.listing import split_named, split_within, tidy
 from spotsweep.data.sources.advice import some_of
 from spotsweep.data.sources.files import folder_of
 
@@ -17,6 +17,8 @@ class Labelled(NamedTuple):
 
 @dataclass
 class Candidate:
+    """The label of each image according to one origin: the folders, a pattern, or a set of tables."""
+
     origin: str  # Completes "The labels come from".
     settings: dict[str, object]  # The keys of the `data` section that select it.
     images: list[Labelled] = field(default_factory=list)
@@ -48,10 +50,16 @@ def agree(first: dict[str, str], second: dict[str, str]) -> bool:
     return len(pairs) == len(ours) == len(theirs)
 
 
-def split_of_folder(folder: str, label: str = "") -> str | None:
+def _split_of_folder(folder: str, label: str = "") -> str | None:
     """Returns the split that the path names, unless that part of it is the class, as `train` may be."""
     parts = [part for part in folder.split("/") if part != label]
     return next(filter(None, map(split_named, parts)), None)
+
+
+def held_out_split(folder: str) -> str | None:
+    """Returns val or test if a folder of the path mentions it, as `Final_Test` does."""
+    splits = [split_named(part) or split_within(part) for part in folder.split("/")]
+    return next((split for split in splits if split in ("val", "test")), None)
 
 
 def with_splits_of_folders(images: list[Labelled], base: str = "") -> list[Labelled]:
@@ -59,7 +67,7 @@ def with_splits_of_folders(images: list[Labelled], base: str = "") -> list[Label
     if any(image.split for image in images):
         return images
     keys = [(folder_of(image.name).removeprefix(base), image.label) for image in images]
-    splits = {key: split_of_folder(*key) for key in set(keys)}
+    splits = {key: _split_of_folder(*key) for key in set(keys)}
     if "train" not in splits.values():
         return images
     return [Labelled(image.name, image.label, splits[key]) for image, key in zip(images, keys, strict=True)]

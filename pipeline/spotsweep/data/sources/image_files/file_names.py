@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from spotsweep.data.listing import split_named, tidy, words
 from spotsweep.data.sources.files import SourceFiles, file_name, first_group, folder_of
-from spotsweep.data.sources.image_files.candidate import Candidate, Labelled, split_of_folder, with_splits_of_folders
+from spotsweep.data.sources.image_files.candidate import Candidate, Labelled, held_out_split, with_splits_of_folders
 from spotsweep.errors import BadInput
 
 USUAL_PATTERNS = (r"^(\D+?)[ ._(-]*\d", r"\d[ ._-]+(\D+)\.\w+$")  # The words before a number, or after one.
@@ -71,6 +71,6 @@ def _missed(files: SourceFiles, candidate: Candidate) -> list[str]:
     unlabelled = [name for name in files.images if name not in candidate.labels]
     if not candidate.images:
         return unlabelled
-    test_folders = {folder for folder in set(map(folder_of, unlabelled)) if split_of_folder(folder) == "test"}
+    test_folders = {folder for folder in set(map(folder_of, unlabelled)) if held_out_split(folder) == "test"}
     missed = [name for name in unlabelled if folder_of(name) not in test_folders]
     return missed if len(missed) > len(files.images) / 20 else []

@@ -35,6 +35,10 @@ def from_folders(files: SourceFiles) -> Candidate:
     if others := Counter(filter(None, map(suffix_of, files.others))):
         kinds = ", ".join(f"{count} {tidy(suffix)}" for suffix, count in others.most_common(5))
         candidate.notes.append(f"Files that are not images were left out: {kinds}.")
+    if len(candidate.classes) > 1 and are_storage(candidate.classes):
+        candidate.notes.append(
+            f"The folder {tidy(min(candidate.classes))} is not named like a class. If it is not one, add a labels CSV."
+        )
     if loose:
         candidate.notes.append(f"Images in no class folder were left out: {len(loose)}, such as {tidy(loose[0])}.")
     return candidate
@@ -59,10 +63,21 @@ def _label(folders: Nested) -> FolderLabels:
     train = [top for top in tops if split_named(top) == "train" or (inner[top] and split_within(top) == "train")]
     if train and (all(map(split_named, tops)) or any(inner[top] for top in train)):
         return _label_split_folders(tops, train)
+    if _differ_only_by_split(tops):
+        return {}
     if all(len(parts) > 1 and split_named(parts[1]) for parts in folders.values()):
         return {folder: (parts[0], split_named(parts[1])) for folder, parts in folders.items()}
     _refuse_two_levels_of_classes(inner)
     return {folder: (parts[0], None) for folder, parts in folders.items()}
+
+
+def _differ_only_by_split(names: Collection[str]) -> bool:
+    """Whether two of the folders are like `cars_train` and `cars_test`, and so are not classes."""
+    splits = defaultdict(set)
+    for name in filter(split_within, names):
+        rest = tuple(word for word in words(name) if not split_within(word))
+        splits[rest].add(split_within(name))
+    return any(len(found) > 1 for rest, found in splits.items() if rest)
 
 
 def _refuse_two_levels_of_classes(inner: dict[str, set[str]]) -> None:

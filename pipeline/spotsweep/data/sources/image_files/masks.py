@@ -22,19 +22,15 @@ SAMPLE = 5
 
 @dataclass(frozen=True)
 class Masks:
+    """Files whose names have something in common that suggests masks."""
+
     glob: str  # It matches these files, and perhaps others.
     names: list[str]
-
-
-@dataclass(frozen=True)
-class Suspects:
-    glob: str
-    names: list[str]
-    is_certain: bool  # Whether the names alone show that they are masks.
+    is_certain: bool = False  # Whether the names alone show that they are masks.
 
 
 def find_masks(files: SourceFiles) -> list[Masks]:
-    """Names give the suspects. Where they leave doubt, masks must be flat regions, and the other images not."""
+    """Finds masks by their names. Where they leave doubt, masks must be flat regions, and the other images not."""
     stems = {name: stem_of(name) for name in files.images}
     by_stem = defaultdict(list)  # By path without its suffix.
     for name in files.images:
@@ -49,11 +45,11 @@ def find_masks(files: SourceFiles) -> list[Masks]:
     return found
 
 
-def _in_mask_folders(stems: dict[str, str]) -> list[Suspects]:
+def _in_mask_folders(stems: dict[str, str]) -> list[Masks]:
     by_folder = defaultdict(list)
     for name in stems:
         by_folder[folder_of(name)].append(name)
-    by_mask_folder = defaultdict(list)
+    by_mask_folder: dict[str, list[str]] = defaultdict(list)
     originals: set[str] = set()
     for folder, names in by_folder.items():
         parts = folder.split("/")
@@ -61,17 +57,15 @@ def _in_mask_folders(stems: dict[str, str]) -> list[Suspects]:
             by_mask_folder[mask_folder] += names
         elif IMAGE_FOLDERS.intersection(map(str.lower, parts)):
             originals.update(stems[name] for name in names)
-    return [
-        Suspects(
-            f"{folder}/",
-            names,
-            folder.lower() in MASK_WORDS - {"mask"} and all(stems[name] in originals for name in names),
-        )
-        for folder, names in by_mask_folder.items()
-    ]
+    suspects = []
+    for folder, names in by_mask_folder.items():
+        is_parallel = all(stems[name] in originals for name in names)
+        may_be_class = folder.lower() not in MASK_WORDS - {"mask"}  # As `mask` and `with_mask` may.
+        suspects.append(Masks(f"{folder}/", names, is_certain=is_parallel and not may_be_class))
+    return suspects
 
 
-def _named_as_masks(stems: dict[str, str], by_stem: dict[str, list[str]]) -> list[Suspects]:
+def _named_as_masks(stems: dict[str, str], by_stem: dict[str, list[str]]) -> list[Masks]:
     """Finds names with a word such as `mask`, and names that add any word to that of an image beside them."""
     by_glob = defaultdict(list)
     doubtful = set()
@@ -87,17 +81,17 @@ def _named_as_masks(stems: dict[str, str], by_stem: dict[str, list[str]]) -> lis
         elif match := BEGINNING.match(stem):
             by_glob[f"{match[0]}*"].append(name)
             doubtful.add(f"{match[0]}*")
-    return [Suspects(glob, names, glob not in doubtful) for glob, names in by_glob.items()]
+    return [Masks(glob, names, glob not in doubtful) for glob, names in by_glob.items()]
 
 
-def _in_another_format(by_stem: dict[str, list[str]]) -> list[Suspects]:
+def _in_another_format(by_stem: dict[str, list[str]]) -> list[Masks]:
     """Finds `x.png` beside `x.jpg`."""
     by_suffix = defaultdict(list)
     for names in by_stem.values():
         if len(names) > 1:
             for name in names:
                 by_suffix[suffix_of(name)].append(name)
-    return [Suspects(f"*{suffix}", names, is_certain=False) for suffix, names in by_suffix.items()]
+    return [Masks(f"*{suffix}", names) for suffix, names in by_suffix.items()]
 
 
 def _only_these_are_flat(files: SourceFiles, suspects: list[str], masks: set[str]) -> bool:

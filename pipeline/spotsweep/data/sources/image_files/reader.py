@@ -4,11 +4,12 @@ from contextlib import suppress
 
 from spotsweep.data.listing import Listing, tidy
 from spotsweep.data.sources.advice import how_to_set
+from spotsweep.data.sources.columns import plain
 from spotsweep.data.sources.files import SourceFiles, matching_glob
 from spotsweep.data.sources.image_files.candidate import Candidate
 from spotsweep.data.sources.image_files.choice import LabelChoice, no_labels
 from spotsweep.data.sources.image_files.masks import Masks, find_masks
-from spotsweep.data.sources.image_files.tables import Table
+from spotsweep.data.sources.tables.table import Table
 from spotsweep.data.sources.unsupported import nothing_to_read, unread_images
 from spotsweep.errors import BadInput
 from spotsweep.spec.config import Data
@@ -51,12 +52,14 @@ def _listing(chosen: Candidate, files: SourceFiles) -> Listing:
 
 def _add_group_columns(listing: Listing, tables: list[Table], base: str) -> None:
     """A table that holds no labels may still say which patient each image is of."""
+    spellings: dict[str, str] = {}
     for table in tables:
         with suppress(BadInput):  # The table that gave the labels has been read without one.
             for column in table.group_columns:
                 values = table.by_image(table.columns[column])
                 groups = {tidy(name.removeprefix(base)): group for name, group in values.items()}
-                listing.group_columns.setdefault(column, {}).update(groups)
+                spelling = spellings.setdefault(plain(column), column)
+                listing.group_columns.setdefault(spelling, {}).update(groups)
 
 
 def _report_masks(listing: Listing, masks: list[Masks], files: SourceFiles, data: Data) -> None:

@@ -1,219 +1,117 @@
-"""A table that names the images, and what its columns say about them."""
+"""Labels from one table, or from several that label different images."""
 
-import re
-from collections import Counter
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+import posixpath
 
-from spotsweep.data.listing import SPLIT_NAMES, split_named, words
-from spotsweep.data.sources import columns
-from spotsweep.data.sources.advice import how_to_set
-from spotsweep.data.sources.columns import Columns
-from spotsweep.data.sources.files import folder_of, is_image_name, stem_of
-from spotsweep.data.sources.image_files.finder import Finder
-from spotsweep.data.sources.image_files.header import Layout, find_layout
-from spotsweep.data.sources.image_files.table_formats import Reading, Row, readings
+from spotsweep.data.listing import tidy
+from spotsweep.data.sources.advice import alternatives, some_of
+from spotsweep.data.sources.columns import LABEL, no_such_column, plain
+from spotsweep.data.sources.files import SourceFiles, file_name, folder_of
+from spotsweep.data.sources.image_files.candidate import Candidate, Labelled, held_out_split, with_splits_of_folders
+from spotsweep.data.sources.tables.table import Table
 from spotsweep.errors import BadInput
-from spotsweep.spec.config import Data
 
-LINES_EXAMINED = 200
-# Columns that are never the labels: those of image sizes and boxes, and those that Label Studio adds.
-BOOKKEEPING = re.compile(
-    r"|id|index|unnamed0|width|height|channels|format|(roi|bbox)?[xy](\d|min|max)|annotationid|annotator"
-    r"|(created|updated)at|leadtime"
-)
+MOST_CHOICES = 8
 
 
-@dataclass
-class Table:
-    name: str
-    path: Path
-    columns: Columns  # Without a header, they are called 1, 2 and so on.
-    lines: list[int]
-    image_column: str
-    has_header: bool
-    finder: Finder
-    data: Data
-
-    def where(self, row: int) -> str:
-        return f"{self.path}: line {self.lines[row]}"
-
-    @cached_property
-    def split(self) -> str | None:
-        """The split that the table's own name, or its folder's, gives to its rows."""
-        stem = stem_of(self.name)
-        named = {SPLIT_NAMES.get(word) for word in words(stem.lower().replace("trainval", "train"))} - {None}
-        mentioned = named.pop() if len(named) == 1 else None
-        return split_named(stem) or mentioned or split_named(self.path.parent.name)
-
-    @cached_property
-    def split_column(self) -> str | None:
-        taken = (self.image_column, self.named_label_column)
-        return columns.split_column({name: values for name, values in self.columns.items() if name not in taken})
-
-    @cached_property
-    def splits(self) -> list[str | None]:
-        """The split that each row gives."""
-        if (column := self.split_column) is None:
-            return [None] * len(self.lines)
-        cells = self.columns[column]
-        splits: dict[str, str | None] = {}
-        for row, cell in enumerate(cells):
-            if cell not in splits:
-                splits[cell] = columns.split_in_cell(column, cell, self.where(row))
-        return [splits[cell] for cell in cells]
-
-    @cached_property
-    def images(self) -> list[str | None]:
-        """The image that each row names, or None if there is no such file."""
-        self._refuse_ids_beside_file_names()
-        folder = folder_of(self.name)
-        return [
-            self.finder.find(cell, folder, self.splits[row] or self.split, self.where(row))
-            for row, cell in enumerate(self.columns[self.image_column])
-        ]
-
-    def _refuse_ids_beside_file_names(self) -> None:
-        """Row numbers match files such as 1.jpg by chance."""
-        if self.data.image_column or not self.lines or not self.columns[self.image_column][0].isdecimal():
-            return
-        for name, values in self.columns.items():
-            if is_image_name(values[0]):
-                advice = how_to_set({"image_column": name})
-                raise BadInput(
-                    f"{self.where(0)}: does {self.image_column} or {name} name the files? For {name}, {advice}"
-                )
-
-    def by_image(self, values: list[str]) -> dict[str, str]:
-        return {image: value for image, value in zip(self.images, values, strict=True) if image and value}
-
-    @cached_property
-    def group_columns(self) -> list[str]:
-        found = columns.group_columns(list(self.columns), self.data)
-        return [
-            name for name in found if self.data.group_by or name not in (self.image_column, self.named_label_column)
-        ]
-
-    @cached_property
-    def named_label_column(self) -> str | None:
-        return columns.label_column(list(self.columns), self.data, str(self.path))
-
-    @cached_property
-    def unexplained(self) -> Columns:
-        """The columns that are not known to hold something other than the labels."""
-        known = {self.image_column, self.split_column, *columns.group_columns(list(self.columns), self.data)}
-        return {
-            name: values
-            for name, values in self.columns.items()
-            if name not in known and not BOOKKEEPING.fullmatch(columns.plain(name))
-        }
-
-    @cached_property
-    def class_columns(self) -> list[str]:
-        """Those of the unexplained columns whose values repeat as classes do."""
-        counts = {name: len(set(values)) for name, values in self.unexplained.items()}
-        return [name for name, count in counts.items() if 2 <= count <= len(self.lines) / 2]
-
-    @cached_property
-    def flags(self) -> Columns:
-        """The columns of 0 and 1, if there are several. CheXpert's have -1 for doubt."""
-        found = {
-            name: values
-            for name, values in self.unexplained.items()
-            if self.has_header and columns.is_flag(list(set(values) - {"-1", "-1.0"}))
-        }
-        return found if len(found) > 1 else {}
-
-    @cached_property
-    def flagged(self) -> list[list[str]]:
-        """The names of the flags that are set in each row."""
-        rows = zip(*self.flags.values(), strict=True)
-        return [
-            [name for name, cell in zip(self.flags, row, strict=True) if cell.lower() in columns.TRUE] for row in rows
-        ]
-
-    @cached_property
-    def is_one_hot(self) -> bool:
-        """A few rows may have no label."""
-        counts = Counter(map(len, self.flagged))
-        is_free = not (self.data.label_column or self.named_label_column)
-        return is_free and max(counts, default=0) == 1 and counts[0] <= max(1, counts[1] / 100)
-
-    @property
-    def declares_labels(self) -> bool:
-        """Whether the header shows which columns hold the labels."""
-        return bool(self.named_label_column) or self.is_one_hot
-
-    @cached_property
-    def label_column(self) -> str | None:
-        """The column that is named for the labels, or else the only one that can hold them."""
-        if self.declares_labels or self.data.label_column:
-            return self.named_label_column
-        possible = list(self.unexplained)
-        if len(possible) > 1 and not self.has_header:  # The numbers after a class name are a box.
-            possible = [name for name in possible if not re.fullmatch(r"[-\d.]+", self.columns[name][0])]
-        return possible[0] if len(possible) == 1 else None
-
-    @cached_property
-    def labels(self) -> list[str] | None:
-        if self.is_one_hot:
-            return [names[0] if names else "" for names in self.flagged]
-        return self.columns[self.label_column] if self.label_column else None
+def from_tables(tables: list[Table], files: SourceFiles, folders: Candidate | None) -> Candidate:
+    """Several tables are the splits that their names, or their folders' names, say."""
+    candidate = Candidate(_origin(tables), settings_for(tables), label_column=tables[0].label_column or "")
+    if tables[0].label_column and len({table.label_column for table in tables}) == 1:
+        candidate.settings["label_column"] = tables[0].label_column
+    for table in tables:
+        _add_rows(candidate, table, table.split if len(tables) > 1 else None, files)
+    if folders:
+        _add_training_folders(candidate, folders)
+    candidate.base = _common_folder(tables, candidate.images)
+    candidate.images = with_splits_of_folders(candidate.images, candidate.base)
+    named = {image for table in tables for image in table.images}.union(image.name for image in candidate.images)
+    if unnamed := [name for name in files.images if name not in named]:
+        candidate.notes.append(
+            f"Images that have no label were left out: {len(unnamed):,}, such as {tidy(unnamed[0])}."
+        )
+    return candidate
 
 
-def open_table(name: str, finder: Finder, data: Data, *, required: bool) -> Table | None:
-    """Reads a table if its first rows name the images. One that is `required` may name few, or none that exist."""
-    path = finder.files.root / name
-    heads = [list(rows) for rows in readings(path, LINES_EXAMINED)]
-    layouts = {index: layout for index, rows in enumerate(heads) if (layout := find_layout(rows, finder, data))}
-    if not layouts:
-        return None
-    best = max(layouts, key=lambda index: layouts[index].rank)
-    layout = layouts[best]
-    if not (required or _names_images(heads[best], layout, data)):
-        return None
-    if path.suffix.lower().startswith(".xls") and sum(other.matches > 1 for other in layouts.values()) > 1:
-        raise BadInput(f"{path}: has several sheets that name the images. Save each as a file of its own.")
-    rows = _body(path, layout, readings(path)[best])
-    header = _unique(path, layout.header or [str(number + 1) for number in range(len(rows[0].cells))], data)
-    values = {column: [row.cells[index] for row in rows] for index, column in enumerate(header[: _width(layout, rows)])}
-    lines = [row.line for row in rows]
-    return Table(name, path, values, lines, header[layout.image], layout.header is not None, finder, data)
+def settings_for(tables: list[Table]) -> dict[str, object]:
+    names = [tidy(table.name) for table in tables]
+    return {"labels": names if len(names) > 1 else names[0]}
 
 
-def _names_images(head: list[Row], layout: Layout, data: Data) -> bool:
-    """A labels file whose images are all missing must not pass for a list of classes, whose labels never repeat."""
-    if layout.matches >= max(2, len(head) / 10):
-        return True
-    if not (layout.header and layout.is_named):
-        return False
-    column = layout.header.index(columns.label_columns(layout.header, data)[0])
-    labels = [row.cells[column] for row in head if row.line >= layout.start and column < len(row.cells)]
-    return 0 < len(set(labels)) <= len(labels) / 2
+def names_of(tables: list[Table]) -> str:
+    names = [tidy(table.name) for table in tables]
+    return " and ".join(names) if len(names) <= 3 else some_of(names)
 
 
-def _width(layout: Layout, rows: list[Row]) -> int:
-    """Counts the columns, without the empty ones that a spreadsheet adds at the end."""
-    cells = layout.header or rows[0].cells
-    return max(layout.image, *(index for index, cell in enumerate(cells) if cell)) + 1
+def _origin(tables: list[Table]) -> str:
+    first = tables[0]
+    if first.is_one_hot:
+        return f"the one-hot columns of {names_of(tables)}"
+    if not first.label_column:
+        return f"the folders of the images in {names_of(tables)}"
+    if plain(first.label_column) in LABEL:
+        return names_of(tables)
+    return f"the column {first.label_column} of {names_of(tables)}"
 
 
-def _body(path: Path, layout: Layout, reading: Reading) -> list[Row]:
-    """Returns the rows after the header, all of one width."""
-    rows = [row for row in reading if row.line >= layout.start and row.cells != layout.header]
-    width = _width(layout, rows)
-    for line, cells in rows:
-        if any(cells[width:]):
-            raise BadInput(f"{path}: line {line}: has more cells than the header. Quote cells that hold a separator.")
-        if "".join(cells).count("\n") > 5:
-            raise BadInput(f"{path}: a cell runs over many lines, up to line {line}. Close its quotation mark.")
-        cells.extend([""] * (width - len(cells)))
-    return rows
+def _add_rows(candidate: Candidate, table: Table, table_split: str | None, files: SourceFiles) -> None:
+    cells = table.columns[table.image_column]
+    for row, (image, label) in enumerate(zip(table.images, _labels(table), strict=True)):
+        if image in files.excluded:
+            continue
+        if image and label:
+            candidate.images.append(Labelled(image, label, table.splits[row] or table_split))
+            if label not in candidate.first_seen:
+                candidate.first_seen[label] = table.where(row)
+        else:
+            reason = "no label" if image else f"no such file (line {table.lines[row]})"
+            candidate.unreadable.append((cells[row] or table.where(row), reason))
 
 
-def _unique(path: Path, header: list[str], data: Data) -> list[str]:
-    """Numbers the columns whose names repeat. It refuses two label columns of one name."""
-    if len(labels := columns.label_columns(header, data)) > len(set(labels)):
-        raise BadInput(f"{path}: has two columns called {labels[0]}. Remove one.")
-    return [f"{name} {index + 1}" if name and name in header[:index] else name for index, name in enumerate(header)]
+def _labels(table: Table) -> list[str]:
+    if table.labels is not None:
+        return table.labels
+    folders = [file_name(folder_of(image or "")) for image in table.images]  # It may only list the images of a split.
+    if table.unexplained or table.data.label_column or len(set(folders) - {""}) < 2:
+        raise unclear_labels(table)
+    return folders
+
+
+def unclear_labels(table: Table) -> BadInput:
+    """Returns the refusal for a table that names the images and does not show which column holds their labels."""
+    if table.data.label_column:
+        return no_such_column("label_column", table.data.label_column, tidy(table.name), list(table.columns))
+    others = [name for name in table.columns if name and name != table.image_column]
+    if not others:
+        return BadInput(f"{table.path}: lists images, and no labels. Add a column called label.")
+    if any(len(names) > 1 for names in table.flagged):
+        possible = [name for name in table.flags if name in table.class_columns]
+        problem = (
+            f"has a 0/1 column for each of {some_of(table.flags)}, and some rows set several. That is multi-label "
+            "classification, which spotsweep does not do. It can learn one column at a time."
+        )
+    else:
+        possible = table.class_columns or others
+        problem = f"names the images, but which of its columns ({some_of(table.columns, 30)}) holds the labels?"
+    choices = [(f"{name} ({some_of(filter(None, table.columns[name]))})", {"label_column": name}) for name in possible]
+    return BadInput(f"{table.path}: {problem}{alternatives(choices[:MOST_CHOICES])}")
+
+
+def _add_training_folders(candidate: Candidate, folders: Candidate) -> None:
+    """Tables may label only a flat val or test folder, while the training images lie in class folders."""
+    trains = any(image.split == "train" for image in folders.images)
+    if not (trains and candidate.images) or any(image.name in folders.labels for image in candidate.images):
+        return
+    classes = {label.lstrip("0"): label for label in folders.classes}  # The class 7 may be the folder 00007.
+    held_out = [
+        Labelled(name, classes.get(label.lstrip("0"), label), split or held_out_split(folder_of(name)))
+        for name, label, split in candidate.images
+    ]
+    if all(image.split in ("val", "test") for image in held_out):
+        candidate.images = folders.images + held_out
+        candidate.origin = f"{folders.origin}, and from {candidate.origin}"
+
+
+def _common_folder(tables: list[Table], images: list[Labelled]) -> str:
+    """Returns the folder of the tables, with its slash, if the images lie below it. Otherwise it is the root."""
+    common = posixpath.commonpath([folder_of(table.name) for table in tables]) + "/"
+    return common if all(image.name.startswith(common) for image in images) else ""

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from spotsweep.data.sources.columns import image_columns, label_columns
 from spotsweep.data.sources.files import is_image_name
-from spotsweep.data.sources.image_files.finder import Finder
-from spotsweep.data.sources.image_files.table_formats import Row
+from spotsweep.data.sources.tables.finder import Finder
+from spotsweep.data.sources.tables.formats import Row
 from spotsweep.spec.config import Data
 
 HEADER_WITHIN = 30  # Rows. Titles and notes may come first.

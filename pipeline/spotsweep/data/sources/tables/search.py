@@ -8,10 +8,11 @@ from spotsweep.data.listing import split_named, tidy
 from spotsweep.data.sources.advice import some_of
 from spotsweep.data.sources.columns import plain
 from spotsweep.data.sources.files import SourceFiles, folder_of, matching_glob, stem_of
-from spotsweep.data.sources.image_files.finder import Finder
-from spotsweep.data.sources.image_files.table_formats import FORMATS, is_table
-from spotsweep.data.sources.image_files.tables import Table, open_table
 from spotsweep.data.sources.predictions import is_predictions
+from spotsweep.data.sources.tables.finder import Finder
+from spotsweep.data.sources.tables.formats import FORMATS, is_table
+from spotsweep.data.sources.tables.opening import open_table
+from spotsweep.data.sources.tables.table import Table
 from spotsweep.data.sources.unsupported import nothing_to_read
 from spotsweep.errors import BadInput
 from spotsweep.filesystem import home
@@ -62,7 +63,25 @@ def _open_required(name: str, finder: Finder, data: Data) -> Table:
     )
 
 
-def table_names(files: SourceFiles) -> list[str]:
+def find_tables(finder: Finder, data: Data, notes: list[str], *, strict: bool) -> list[Table]:
+    """Opens the tables that name the images, except a model's. Unless `strict`, it passes over damaged ones."""
+    tables = []
+    for name in _table_names(finder.files):
+        if MODEL_OUTPUT.search(stem_of(name)):
+            notes.append(f"{tidy(name)} is a submission or a model's output, and was not used.")
+            continue
+        try:
+            table = open_table(name, finder, data, required=False)
+        except BadInput:
+            if strict:
+                raise
+            continue
+        if table and not _holds_model_output(table):
+            tables.append(table)
+    return tables
+
+
+def _table_names(files: SourceFiles) -> list[str]:
     """Returns the files that may be tables of labels, without opening more than their first bytes."""
     names = list(filter(is_table, files.others))
     counts = Counter(map(folder_of, names))
@@ -70,12 +89,34 @@ def table_names(files: SourceFiles) -> list[str]:
     return [name for name in few if not is_predictions(files.paths[name])]
 
 
-def is_model_output(name: str) -> bool:
-    return bool(MODEL_OUTPUT.search(stem_of(name)))
-
-
-def holds_model_output(table: Table) -> bool:
+def _holds_model_output(table: Table) -> bool:
     """Whether it has a model's columns, and nobody has renamed it as the labels after correcting it."""
     stem = stem_of(table.name)
     is_renamed = "label" in stem.lower() or split_named(stem)
     return not is_renamed and not MODEL_COLUMNS.isdisjoint(map(plain, table.columns))
+
+
+def sets_of(tables: list[Table]) -> list[list[Table]]:
+    """Returns the sets of tables that complete each other, with the likeliest to hold the labels first."""
+    sets: list[list[Table]] = []
+    for table in tables:
+        for members in sets:
+            if all(_complete(table, other) for other in members):
+                members.append(table)
+                break
+        else:
+            sets.append([table])
+    return sorted(sets, key=_rank, reverse=True)
+
+
+def _complete(table: Table, other: Table) -> bool:
+    """Whether two tables are parts of one labelling: they are different splits, or they name different images."""
+    if bool(table.split) != bool(other.split):
+        return False
+    return table.split != other.split or set(filter(None, table.images)).isdisjoint(other.images)
+
+
+def _rank(tables: list[Table]) -> tuple[bool, bool, int]:
+    stems = [stem_of(table.name) for table in tables]
+    names_splits = any(map(split_named, stems)) or len({table.split for table in tables}) > 1
+    return names_splits, any("label" in stem.lower() for stem in stems), sum(len(table.lines) for table in tables)

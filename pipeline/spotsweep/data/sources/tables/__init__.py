@@ -1,0 +1,1 @@
+"""Labels files: opening one, finding its header and its images, and understanding its columns."""

@@ -136,7 +136,9 @@ def test_predictions_are_labels_once_they_are_named_or_corrected(here):
     predict("labels.csv", images="photos")
     assert prepared(here / "labels.csv").summary.classes
     (here / "photos" / "labels.csv").write_text(EDITS["a corrected label"](Path("labels.csv").read_text()))
-    assert "The labels come from labels.csv." in prepared(here / "photos").summary.notes
+    assert "The labels come from labels.csv." in prepared(here / "photos", labels="labels.csv").summary.notes
+    with pytest.raises(BadInput, match="several places"):  # The model was often wrong, so the folders differ.
+        prepared(here / "photos")
 
 
 def test_init_replaces_a_file_only_by_force(capfd):

@@ -131,6 +131,15 @@ def test_each_format_gives_the_same_items(tmp_path):
         assert name == "c.txt" or [item.split for item in items] == ["train"] * 9 + ["val"] * 3
 
 
+def test_one_hot_columns_may_be_as_numpy_saves_them_and_have_a_total(tmp_path):
+    flat(tmp_path, "path,a,b,notes", lambda i: f"{i % 2:.18e},{1 - i % 2:.18e},")
+    with (tmp_path / "labels.csv").open("a") as table:
+        table.write("Total,6,6,")
+    listing = listed(tmp_path)
+    assert [item.label for item in listing.items] == ["b", "a"] * 6
+    assert [name for name, _ in listing.unreadable] == ["Total"]
+
+
 def test_a_table_in_each_splits_folder_may_have_any_name(tmp_path):
     for split in ("train", "valid"):
         write(tmp_path / split, [f"{i}.jpg" for i in N])

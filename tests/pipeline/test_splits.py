@@ -112,7 +112,7 @@ def test_grey_and_colour_files_mix_at_any_shape(tmp_path):
     pixels = np.load(data.dataset.folder / "images.npy")
     assert pixels.shape == (21, 16, 8, 3)
     assert (pixels[data.manifest.names.index("ant/grey.png")] == 77).all()
-    assert "shrunk to 16x8" in data.summary.notes[0]
+    assert "shrunk to 16x8" in data.summary.notes[-1]
 
 
 @pytest.mark.parametrize(

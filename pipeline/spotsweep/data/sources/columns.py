@@ -1,6 +1,7 @@
 """Which column of a labels file or a Parquet file holds what."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from spotsweep.data.listing import split_named, words
@@ -28,8 +29,8 @@ GROUP = re.compile(
     r"(id|uid|no|nr|num|number)"
     r"|(study|series)instanceuid"
 )
-TRUE = {"1", "1.0", "1,0", "true", "yes"}
-FALSE = {"0", "0.0", "0,0", "false", "no", ""}
+TRUE = re.compile(r"1([.,]0*)?(e\+?0+)?|true|yes", re.IGNORECASE)
+FALSE = re.compile(r"0([.,]0*)?(e\+?0+)?|false|no|", re.IGNORECASE)
 
 
 def plain(name: str) -> str:
@@ -75,7 +76,10 @@ def no_such_column(key: str, name: str, where: str, header: Sequence[str]) -> Ba
 
 
 def is_flag(values: list[str]) -> bool:
-    return {value.lower() for value in set(values)} <= TRUE | FALSE
+    """Whether a column holds true and false, apart from a few cells such as a total or a typing mistake."""
+    counts = Counter(values)
+    flags = sum(count for value, count in counts.items() if TRUE.fullmatch(value) or FALSE.fullmatch(value))
+    return flags >= 0.9 * len(values)
 
 
 def may_name_splits(name: str) -> bool:
@@ -102,16 +106,18 @@ def _flags_a_split(name: str, values: list[str]) -> bool:
     flag = SPLIT_FLAG.fullmatch(plain(name))
     if not (flag and is_flag(values)):
         return False
-    share = sum(value.lower() in TRUE for value in values) / max(len(values), 1)
+    share = sum(bool(TRUE.fullmatch(value)) for value in values) / max(len(values), 1)
     return 0 < share < 1 and (flag[1] != "valid" or share <= 0.5)
 
 
 def split_in_cell(column: str, cell: str, where: str) -> str | None:
     flag = SPLIT_FLAG.fullmatch(plain(column))
-    if flag and cell.lower() in TRUE:
+    if flag and TRUE.fullmatch(cell):
         return split_named(flag[1])
-    if flag and cell.lower() in FALSE:
+    if flag and FALSE.fullmatch(cell):
         return "test" if split_named(flag[1]) == "train" else "train"
+    if flag and not split_named(cell):
+        raise BadInput(f"{where}: {column} is {cell!r}. Write true or false.")
     if cell and not split_named(cell):
         raise BadInput(f"{where}: {cell!r} is no split. Write train, val or test, or leave it empty.")
     return split_named(cell)

@@ -31,14 +31,15 @@ IMAGE_FORMATS = [
 ]
 LABEL_FORMATS = [
     ("spreadsheets other than .xlsx", ".xls .xlsb .ods .numbers", "Save the labels as .xlsx or as CSV UTF-8"),
-    ("MATLAB", ".mat", TO_CSV),
+    ("MATLAB", ".mat", f"{TO_CSV}, or images and labels together with numpy.savez"),
     ("JSON other than JSON Lines", ".json", TO_CSV),
     ("XML", ".xml", TO_CSV),
 ]
 
 
 def nothing_to_read(files: SourceFiles, source: str) -> BadInput:
-    if found := _describe(files, IMAGE_FORMATS) or unread_label_files(files):
+    is_one_file = len(files.paths) == 1
+    if found := _describe(files, LABEL_FORMATS + IMAGE_FORMATS if is_one_file else IMAGE_FORMATS):
         return BadInput(f"data.source: {found}")
     return BadInput(
         f"data.source: found no labelled images in {source}. Give a folder with a folder for each class, "

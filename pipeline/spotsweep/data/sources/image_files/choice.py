@@ -7,7 +7,7 @@ names. If they agree, the first is used. If not, the refusal gives the line that
 from functools import cached_property
 
 from spotsweep.data.listing import tidy
-from spotsweep.data.sources.advice import alternatives, how_to_set
+from spotsweep.data.sources.advice import alternatives, how_to_set, some_of
 from spotsweep.data.sources.columns import no_such_column
 from spotsweep.data.sources.files import SourceFiles, folder_of
 from spotsweep.data.sources.image_files.candidate import Candidate, agree, held_out_split
@@ -209,6 +209,8 @@ def no_labels(files: SourceFiles) -> BadInput:
         f"data.source: found no labels for its {len(files.images):,} images, such as {tidy(files.images[0])}. "
         "Put them in a folder for each class, add a labels CSV, or set data.label_pattern."
     )
+    if tables := search.table_names(files):
+        problem += f" No column of labels was found in {tidy(some_of(tables))}."
     if unread := unread_label_files(files):
         problem += f" The search for labels {unread}"
     return BadInput(problem + _choices(possible_patterns(files)))

@@ -9,6 +9,8 @@ from spotsweep.data.sources.files import SourceFiles, matching_glob
 from spotsweep.data.sources.image_files.candidate import Candidate
 from spotsweep.data.sources.image_files.choice import LabelChoice, no_labels
 from spotsweep.data.sources.image_files.masks import Masks, find_masks
+from spotsweep.data.sources.predictions import is_predictions
+from spotsweep.data.sources.tables.search import table_names
 from spotsweep.data.sources.tables.table import Table
 from spotsweep.data.sources.unsupported import nothing_to_read, unread_images
 from spotsweep.errors import BadInput
@@ -20,6 +22,7 @@ HOLDS_IMAGES = r"\.(parquet|npy|bin)$|-ubyte"  # Images without labels beside su
 def read_image_files(files: SourceFiles, data: Data) -> Listing | None:
     if not (files.images or files.table):
         return None
+    files = files.without(_predictions(files))
     masks = [] if data.keep_masks else find_masks(files)
     unmasked = files.without([name for found in masks for name in found.names])
     choice = LabelChoice(unmasked, data)
@@ -34,6 +37,11 @@ def read_image_files(files: SourceFiles, data: Data) -> Listing | None:
     _add_group_columns(listing, choice.tables, chosen.base)
     _report_masks(listing, masks, files, data)
     return listing
+
+
+def _predictions(files: SourceFiles) -> list[str]:
+    """Returns the files that `predict` wrote. They are read only if a setting names them."""
+    return [name for name in table_names(files) if is_predictions(files.paths[name])]
 
 
 def _listing(chosen: Candidate, files: SourceFiles) -> Listing:

@@ -8,7 +8,6 @@ from spotsweep.data.listing import split_named, tidy
 from spotsweep.data.sources.advice import some_of
 from spotsweep.data.sources.columns import plain
 from spotsweep.data.sources.files import SourceFiles, folder_of, matching_glob, stem_of
-from spotsweep.data.sources.predictions import is_predictions
 from spotsweep.data.sources.tables.finder import Finder
 from spotsweep.data.sources.tables.formats import FORMATS, is_table
 from spotsweep.data.sources.tables.opening import open_table
@@ -66,7 +65,7 @@ def _open_required(name: str, finder: Finder, data: Data) -> Table:
 def find_tables(finder: Finder, data: Data, notes: list[str], *, strict: bool) -> list[Table]:
     """Opens the tables that name the images, except a model's. Unless `strict`, it passes over damaged ones."""
     tables = []
-    for name in _table_names(finder.files):
+    for name in table_names(finder.files):
         if MODEL_OUTPUT.search(stem_of(name)):
             notes.append(f"{tidy(name)} is a submission or a model's output, and was not used.")
             continue
@@ -81,12 +80,11 @@ def find_tables(finder: Finder, data: Data, notes: list[str], *, strict: bool) -
     return tables
 
 
-def _table_names(files: SourceFiles) -> list[str]:
-    """Returns the files that may be tables of labels, without opening more than their first bytes."""
+def table_names(files: SourceFiles) -> list[str]:
+    """Returns the files that may be tables of labels."""
     names = list(filter(is_table, files.others))
     counts = Counter(map(folder_of, names))
-    few = [name for name in names if counts[folder_of(name)] <= MOST_IN_A_FOLDER]
-    return [name for name in few if not is_predictions(files.paths[name])]
+    return [name for name in names if counts[folder_of(name)] <= MOST_IN_A_FOLDER]
 
 
 def _holds_model_output(table: Table) -> bool:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 
 from spotsweep.data.listing import SPLIT_NAMES, split_named, words
@@ -20,10 +21,13 @@ BOOKKEEPING = re.compile(
     r"|id|index|unnamed0|width|height|channels|format|(roi|bbox)?[xy](\d|min|max)|annotationid|annotator"
     r"|(created|updated)at|leadtime"
 )
+DOUBT = {"-1", "-1.0"}  # As CheXpert marks an uncertain finding.
 
 
 @dataclass
 class Table:
+    """The cells of a table, by column. Each conclusion about them is drawn when it is first needed."""
+
     name: str
     path: Path
     columns: Columns  # Without a header, they are called 1, 2 and so on.
@@ -103,7 +107,7 @@ class Table:
         return {
             name: values
             for name, values in self.columns.items()
-            if name not in known and not BOOKKEEPING.fullmatch(columns.plain(name))
+            if name not in known and any(values) and not BOOKKEEPING.fullmatch(columns.plain(name))
         }
 
     @cached_property
@@ -114,28 +118,30 @@ class Table:
 
     @cached_property
     def flags(self) -> Columns:
-        """The columns of 0 and 1, if there are several. CheXpert's have -1 for doubt."""
-        found = {
-            name: values
-            for name, values in self.unexplained.items()
-            if self.has_header and columns.is_flag(list(set(values) - {"-1", "-1.0"}))
-        }
+        """The columns of 0 and 1, if there are several."""
+        found = {}
+        for name, values in self.unexplained.items():
+            certain = [value for value in values if value not in DOUBT]
+            if self.has_header and columns.is_flag(certain):
+                found[name] = values
         return found if len(found) > 1 else {}
 
     @cached_property
     def flagged(self) -> list[list[str]]:
         """The names of the flags that are set in each row."""
-        rows = zip(*self.flags.values(), strict=True)
-        return [
-            [name for name, cell in zip(self.flags, row, strict=True) if cell.lower() in columns.TRUE] for row in rows
-        ]
+        flagged: list[list[str]] = [[] for _ in self.lines]
+        for name, values in self.flags.items():
+            for row in compress(range(len(values)), map(columns.TRUE.fullmatch, values)):
+                flagged[row].append(name)
+        return flagged
 
     @cached_property
     def is_one_hot(self) -> bool:
         """A few rows may have no label."""
+        if self.data.label_column or self.named_label_column:
+            return False
         counts = Counter(map(len, self.flagged))
-        is_free = not (self.data.label_column or self.named_label_column)
-        return is_free and max(counts, default=0) == 1 and counts[0] <= max(1, counts[1] / 100)
+        return max(counts, default=0) == 1 and counts[0] <= max(1, counts[1] / 100)
 
     @property
     def declares_labels(self) -> bool:

@@ -56,6 +56,20 @@ def test_folders_that_only_hold_files_are_no_rival_to_a_table(tmp_path, folders)
     assert classes(listed(tmp_path)) == ["a", "b"]
 
 
+def test_a_rows_label_chooses_among_images_of_one_name(tmp_path):
+    pairs = [(label, i) for label in ("cat", "dog") for i in range(3)]
+    write(tmp_path, [f"{label}/{i}.png" for label, i in pairs])
+    write_table(tmp_path / "meta.csv", "file,label", *(f"{i}.png,{label}" for label, i in pairs))
+    assert [item.name for item in listed(tmp_path).items] == [f"{label}/{i}.png" for label, i in pairs]
+
+
+def test_a_table_far_from_its_images_is_read_from_a_folder_that_holds_both(tmp_path):
+    write(tmp_path, [f"images/p{i}.png" for i in N])
+    write_table(tmp_path / "meta/labels.csv", "path,label", *(f"p{i}.png,{i % 2}" for i in N))
+    assert "a folder that holds both" in refusal(tmp_path / "meta/labels.csv")
+    assert len(listed(tmp_path).items) == 12
+
+
 def test_two_tables_are_refused_only_if_they_differ(tmp_path):
     flat(tmp_path, "path,label", lambda i: "ab"[i % 2])
     write_table(tmp_path / "ids.csv", "path,label", *(f"p{i},{i % 2}" for i in N))
@@ -201,7 +215,7 @@ def test_a_class_called_mask_is_not_masks(tmp_path, contents):
 def test_excluded_images_are_dropped_from_a_table_too(tmp_path, glob, left):
     write(tmp_path, PETS)
     write_table(tmp_path / "labels.csv", "path,label", *(f"{PETS[i]},{i % 2}" for i in N))
-    listing = listed(tmp_path / "labels.csv", f"data.exclude='{glob}'")
+    listing = listed(tmp_path / "labels.csv", f"data.exclude={glob}")
     assert (len(listing.items), listing.unreadable) == (left, [])
     assert ("matches no file" in notes(listing)) == (left == 12)
 

@@ -181,3 +181,18 @@ def test_state_farm_groups_by_driver(tmp_path):
     rows = [f"p{i // 4:03},c{i % 2},img_{i}.jpg" for i in N]
     write_table(tmp_path / "driver_imgs_list.csv", "subject,classname,img", *rows)
     assert {item.group for item in listed(tmp_path).items} == {"p000", "p001", "p002"}
+
+
+def test_chestx_ray14_has_tags_in_an_unusual_column(tmp_path):
+    write(tmp_path, [f"images_00{i % 2}/images/{i:08}_000.png" for i in N])
+    rows = [f"{i:08}_000.png,{('Mass|Edema', 'No Finding', 'Edema')[i % 3]},{i % 2}" for i in N]
+    write_table(tmp_path / "Data_Entry_2017.csv", "Image Index,Finding Labels,Follow-up #", *rows)
+    assert "multi-label" in refusal(tmp_path)
+
+
+def test_celeba_has_no_name_for_its_image_column(tmp_path):
+    write(tmp_path, [f"img_align_celeba/{i:06}.jpg" for i in N])
+    rows = [f"{i:06}.jpg {(-1, 1)[i % 2]:2} {(-1, 1)[i // 4 % 2]:2}" for i in N]
+    write_table(tmp_path / "list_attr_celeba.txt", "12", "Male Young", *rows)
+    young = listed(tmp_path, *advice(refusal(tmp_path))[1])
+    assert [item.label for item in young.items] == ["-1"] * 4 + ["1"] * 4 + ["-1"] * 4

@@ -32,7 +32,8 @@ def with_overrides(tree: Tree, overrides: Sequence[str]) -> Tree:
         key, equals, value = override.partition("=")
         if not equals:
             raise BadInput(f"--set {override}: write it as key=value.")
-        tree = _assign(tree, key.strip().split("."), _parse(value))
+        is_glob = value.startswith("*")  # YAML would take it for an alias.
+        tree = _assign(tree, key.strip().split("."), value if is_glob else _parse(value))
     return tree
 
 

@@ -46,7 +46,8 @@ def image_columns(header: Sequence[str], data: Data) -> list[str]:
 def label_columns(header: Sequence[str], data: Data) -> list[str]:
     if data.label_column:
         return _named(header, [data.label_column])
-    return _named(header, LABEL) or _named(header, OTHER_LABEL)
+    ending_in_label = [name for name in header if words(name)[-1:] in (["label"], ["labels"])]
+    return _named(header, LABEL) or _named(header, OTHER_LABEL) or ending_in_label
 
 
 def label_column(header: Sequence[str], data: Data, where: str) -> str | None:

@@ -111,18 +111,20 @@ class LabelChoice:
     def _gather_without_declared_labels(self, tables: list[Table]) -> list[Candidate]:
         """A table counts if it has classes that neither the folders nor the file names account for."""
         others = self._without_tables
-        if others:
+        is_storage = bool(self._folders and are_storage(self._folders.classes))
+        if is_storage:  # A column that repeats such folders shows nothing.
+            tables = [table for table in tables if table.unexplained]
+        elif others:
             self._notes += _note_on_unused_splits(tables, others[0])
             tables = [table for table in tables if table.class_columns and not _restating_column(table, others[0])]
         for table in tables:
             if not table.label_column and table.split != "test" and len(table.columns) > 1:
                 raise unclear_labels(table)
         candidates = self._from_sets_of([table for table in tables if table.label_column])
-        if self._folders and are_storage(self._folders.classes):
-            if candidates:
-                others = [other for other in others if other is not self._folders]
-            elif unread := unread_label_files(self._files):
-                raise BadInput(f"data.source: its folders are not named like classes. The search for labels {unread}")
+        if is_storage and candidates:
+            others = [other for other in others if other is not self._folders]
+        elif is_storage and (unread := unread_label_files(self._files)):
+            raise BadInput(f"data.source: its folders are not named like classes. The search for labels {unread}")
         return candidates + others
 
     def _from_sets_of(self, tables: list[Table]) -> list[Candidate]:
@@ -145,7 +147,7 @@ class LabelChoice:
         """Whether a table only describes one class folder, or gives every test image the same placeholder."""
         is_constant = table.labels is not None and len(set(table.labels)) == 1
         if self._folders and self._folders.classes.intersection(folder_of(table.name).split("/")):
-            return is_constant or not (table.declares_labels or are_storage(self._folders.classes))
+            return is_constant or not (table.labels or are_storage(self._folders.classes))
         if not is_constant:
             return False
         folders = {folder_of(image) for image in table.images if image}
@@ -153,6 +155,8 @@ class LabelChoice:
 
     def _may_be_classes(self, folders: Candidate, tables: Candidate) -> bool:
         """Whether the folders are plausible classes, although tables declare labels."""
+        if all(image.split in ("val", "test") for image in folders.images):
+            return False
         if tables.classes <= folders.classes:
             return not self._corrects_a_few(folders, tables)
         used = {folders.labels[name] for name in tables.labels if name in folders.labels}

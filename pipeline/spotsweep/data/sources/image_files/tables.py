@@ -8,6 +8,7 @@ from spotsweep.data.sources.columns import LABEL, no_such_column, plain
 from spotsweep.data.sources.files import SourceFiles, file_name, folder_of
 from spotsweep.data.sources.image_files.candidate import Candidate, Labelled, held_out_split, with_splits_of_folders
 from spotsweep.data.sources.tables.table import Table
+from spotsweep.data.sources.unsupported import nothing_to_read, unread_images
 from spotsweep.errors import BadInput
 
 MOST_CHOICES = 8
@@ -20,6 +21,8 @@ def from_tables(tables: list[Table], files: SourceFiles, folders: Candidate | No
         candidate.settings["label_column"] = tables[0].label_column
     for table in tables:
         _add_rows(candidate, table, table.split if len(tables) > 1 else None, files)
+    if files.table and candidate.unreadable and not any(tables[0].images):
+        raise _no_images_beside(tables[0], candidate.unreadable[0][0], files)
     if folders:
         _add_training_folders(candidate, folders)
     candidate.base = _common_folder(tables, candidate.images)
@@ -65,6 +68,15 @@ def _add_rows(candidate: Candidate, table: Table, table_split: str | None, files
         else:
             reason = "no label" if image else f"no such file (line {table.lines[row]})"
             candidate.unreadable.append((cells[row] or table.where(row), reason))
+
+
+def _no_images_beside(table: Table, example: str, files: SourceFiles) -> BadInput:
+    if unread_images(files):
+        return nothing_to_read(files, str(files.root))
+    return BadInput(
+        f"{table.path}: names {example}, but there is no such file in its folder, nor any other that it names. "
+        "Correct its paths, or name a folder that holds both the table and the images as data.source."
+    )
 
 
 def _labels(table: Table) -> list[str]:

@@ -30,8 +30,8 @@ class Finder:
         path = cell.replace("\\", "/")
         return _key(path) in self._keys or _key(_without_address(path)) in self._keys
 
-    def find(self, cell: str, folder: str, split: str | None, where: str) -> str | None:
-        """Returns the image's name. `folder` and `split` are the table's, and choose among images of one name."""
+    def find(self, cell: str, folder: str, split: str | None, label: str, where: str) -> str | None:
+        """Returns the image's name. The table's folder and the row's split and label choose among namesakes."""
         path = cell.replace("\\", "/")
         if exact := self._exact(path, folder):
             return exact
@@ -39,7 +39,7 @@ class Finder:
         if not matches and path.startswith(UPLOADS):  # Such a path says nothing of the image's own folder.
             matches = self._matches(file_name(path), folder) or self._matches(file_name(_without_address(path)), folder)
         if len(matches) > 1:
-            matches = self._likeliest(matches, folder, split)
+            matches = self._likeliest(matches, folder, split, label)
         if len(matches) > 1:
             raise BadInput(f"{where}: {cell!r} could be {matches[0]} or {matches[1]}. Give the whole path.")
         return matches[0] if matches else None
@@ -71,11 +71,12 @@ class Finder:
                 return found
         return []
 
-    def _likeliest(self, matches: list[str], folder: str, split: str | None) -> list[str]:
+    def _likeliest(self, matches: list[str], folder: str, split: str | None, label: str) -> list[str]:
         matches = [name for name in matches if name not in self.files.excluded] or matches[:1]
         matches = [name for name in matches if name.startswith(f"{folder}/")] or matches
         in_split = [name for name in matches if split in map(split_named, folder_of(name).split("/"))]
-        return in_split if split and in_split else matches
+        matches = in_split if split and in_split else matches
+        return [name for name in matches if file_name(folder_of(name)) == label] or matches
 
     @cached_property
     def _keys(self) -> set[str]:

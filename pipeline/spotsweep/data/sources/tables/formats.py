@@ -24,6 +24,7 @@ class Row(NamedTuple):
 # One way to read a file: with one separator, or one sheet.
 Reading = Iterator[Row]
 
+TITLE_LINES = 2  # A list may start with a count and a header, as CelebA's does.
 IMAGE_PATH = "|".join(rf".*?\{suffix}" for suffix in sorted(IMAGE_SUFFIXES))
 PATH_AND_REST = re.compile(rf"({IMAGE_PATH}|\S+)\s+(.*)", re.IGNORECASE)
 
@@ -74,7 +75,7 @@ def _spaced(text: str) -> Reading:
     lines = {number: line for number, line in numbered if line and not line.startswith("#")}
     fields = {number: line.split() for number, line in lines.items()}
     pairs = {number: _path_and_rest(line) for number, line in lines.items()}
-    is_ragged = len(set(map(len, fields.values()))) > 1
+    is_ragged = len(set(map(len, list(fields.values())[TITLE_LINES:]))) > 1
     has_spaces = any(len(pair) == 2 and " " in pair[0] and not fields[n][0].isdecimal() for n, pair in pairs.items())
     yield from _filled((pairs if is_ragged or has_spaces else fields).items())
 

@@ -49,23 +49,31 @@ def _by_names(rows: list[Row], index: int, finder: Finder, data: Data) -> Layout
 
 
 def _by_contents(rows: list[Row], finder: Finder, data: Data) -> Layout | None:
-    columns = range(max((len(row.cells) for row in rows), default=0))
-    if data.image_column:  # The columns of a table without a header are called 1, 2 and so on.
-        columns = range(0) if not data.image_column.isdecimal() else columns[int(data.image_column) - 1 :][:1]
-    matches = {
-        column: _count_images(rows, column, finder) for column in columns if not _is_numbering(rows, column, finder)
-    }
+    matches = {column: _count_images(rows, column, finder) for column in _possible_columns(rows, finder, data)}
     if not any(matches.values()):
         return None
     image = max(matches, key=lambda column: matches[column])
     first = next(index for index, row in enumerate(rows) if finder.may_name_image(_cell(row, image)))
     while first and _is_data(rows[first - 1], rows[first:], image):  # Its image may be missing.
         first -= 1
-    width = _filled(rows[first].cells)
-    above = rows[first - 1].cells if first else []
-    header = above if _filled(above) >= max(width - 1, min(width, 2)) and not above[0].startswith("#") else None
+    header = _as_header(rows[first - 1].cells, rows[first].cells) if first else None
     is_named = bool(header and label_columns(header, data))
-    return Layout(header, rows[first].line, image, matches[image], width, is_named)
+    return Layout(header, rows[first].line, image, matches[image], _filled(rows[first].cells), is_named)
+
+
+def _possible_columns(rows: list[Row], finder: Finder, data: Data) -> list[int]:
+    columns = range(max((len(row.cells) for row in rows), default=0))
+    if data.image_column:  # The columns of a table without a header are called 1, 2 and so on.
+        return [column for column in columns if str(column + 1) == data.image_column]
+    return [column for column in columns if not _is_numbering(rows, column, finder)]
+
+
+def _as_header(above: list[str], first_row: list[str]) -> list[str] | None:
+    """Returns None for a title or a comment. R and CelebA leave out the name of the first column."""
+    width = _filled(first_row)
+    if _filled(above) < max(width - 1, min(width, 2)) or above[0].startswith("#"):
+        return None
+    return ["image", *above] if len(above) == width - 1 else above
 
 
 def _count_images(rows: list[Row], column: int, finder: Finder) -> int:

@@ -70,8 +70,9 @@ class Table:
         """The image that each row names, or None if there is no such file."""
         self._refuse_ids_beside_file_names()
         folder = folder_of(self.name)
+        labels = self.labels or [""] * len(self.lines)
         return [
-            self.finder.find(cell, folder, self.splits[row] or self.split, self.where(row))
+            self.finder.find(cell, folder, self.splits[row] or self.split, labels[row], self.where(row))
             for row, cell in enumerate(self.columns[self.image_column])
         ]
 

@@ -185,6 +185,12 @@ def test_a_column_whose_values_do_not_repeat_gives_no_groups(tmp_path):
     assert {item.group for item in listing.items} == {None}
 
 
+def test_groups_that_cannot_be_matched_to_the_images_are_reported(tmp_path):
+    write(tmp_path, [f"{label}/p{i}.png" for label in ("cat", "dog") for i in N])
+    write_table(tmp_path / "meta.csv", "file,patient", *(f"p{i}.png,{i // 2}" for i in N))
+    assert "The groups in meta.csv were not used" in notes(listed(tmp_path))
+
+
 def test_parquet_gives_groups_too(tmp_path):
     rows = [{"image": PHOTO, "label": i % 2, "patient_id": i // 4} for i in N]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")

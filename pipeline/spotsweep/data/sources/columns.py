@@ -30,7 +30,7 @@ GROUP = re.compile(
     r"|(study|series)instanceuid"
 )
 TRUE = re.compile(r"1([.,]0*)?(e\+?0+)?|true|yes", re.IGNORECASE)
-FALSE = re.compile(r"0([.,]0*)?(e\+?0+)?|false|no|", re.IGNORECASE)
+FALSE = re.compile(r"0([.,]0*)?(e[-+]?\d+)?|false|no|", re.IGNORECASE)
 
 
 def plain(name: str) -> str:

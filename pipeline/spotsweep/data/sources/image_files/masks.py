@@ -70,7 +70,10 @@ def _named_as_masks(stems: dict[str, str], by_stem: dict[str, list[str]]) -> lis
     by_glob = defaultdict(list)
     doubtful = set()
     for name, stem in stems.items():
-        if match := ENDING.fullmatch(stem):
+        if match := BEGINNING.match(stem):
+            by_glob[f"{match[0]}*"].append(name)
+            doubtful.add(f"{match[0]}*")
+        elif match := ENDING.fullmatch(stem):
             has_word = match[3].lower() in MASK_WORDS
             has_partner = name.removesuffix(file_name(name)) + match[1] in by_stem
             glob = f"*{match[2]}*{name[name.rfind('.') :]}"
@@ -78,9 +81,6 @@ def _named_as_masks(stems: dict[str, str], by_stem: dict[str, list[str]]) -> lis
                 by_glob[glob].append(name)
             if not (has_word and has_partner):
                 doubtful.add(glob)
-        elif match := BEGINNING.match(stem):
-            by_glob[f"{match[0]}*"].append(name)
-            doubtful.add(f"{match[0]}*")
     return [Masks(glob, names, glob not in doubtful) for glob, names in by_glob.items()]
 
 
@@ -109,15 +109,14 @@ def _are_flat(files: SourceFiles, names: list[str], share: float = 0.7) -> bool:
 
 
 def _is_flat(files: SourceFiles, name: str) -> bool:
-    """Whether an image has few values, or is black and white but for the blur that JPEG adds."""
+    """Whether an image has few values, or is black and white but for the blur that JPEG or resizing adds."""
     try:
         with Image.open(files.paths[name]) as image:
             grey = image.convert("L") if len(image.getbands()) > 1 else image
             pixels = np.asarray(grey.resize((64, 64), Image.Resampling.NEAREST)).astype(float)
-            is_jpeg = image.format == "JPEG"
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):  # Decoding will report it.
         return False
     _, counts = np.unique(pixels, return_counts=True)
-    if is_jpeg:
-        return bool(np.mean((pixels < 32) | (pixels > 223)) > 0.95)
-    return bool(np.sort(counts)[-8:].sum() > 0.95 * pixels.size)
+    has_few_values = np.sort(counts)[-8:].sum() > 0.95 * pixels.size
+    is_black_or_white = (pixels < 32) | ((pixels > 223) & (pixels < 256))
+    return bool(has_few_values or is_black_or_white.mean() > 0.95)

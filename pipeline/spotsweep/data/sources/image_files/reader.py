@@ -1,7 +1,5 @@
 """Listing image files: leave out the masks, decide where the labels come from, and say so."""
 
-from contextlib import suppress
-
 from spotsweep.data.listing import Listing, tidy
 from spotsweep.data.sources.advice import how_to_set
 from spotsweep.data.sources.columns import plain
@@ -62,12 +60,15 @@ def _add_group_columns(listing: Listing, tables: list[Table], base: str) -> None
     """A table that holds no labels may still say which patient each image is of."""
     spellings: dict[str, str] = {}
     for table in tables:
-        with suppress(BadInput):  # The table that gave the labels has been read without one.
-            for column in table.group_columns:
-                values = table.by_image(table.columns[column])
-                groups = {tidy(name.removeprefix(base)): group for name, group in values.items()}
-                spelling = spellings.setdefault(plain(column), column)
-                listing.group_columns.setdefault(spelling, {}).update(groups)
+        try:
+            columns = {column: table.by_image(table.columns[column]) for column in table.group_columns}
+        except BadInput as error:  # Never for the table that gave the labels, which has been read already.
+            listing.notes.append(f"The groups in {tidy(table.name)} were not used: {error}")
+            continue
+        for column, values in columns.items():
+            spelling = spellings.setdefault(plain(column), column)
+            groups = listing.group_columns.setdefault(spelling, {})
+            groups.update({tidy(name.removeprefix(base)): group for name, group in values.items()})
 
 
 def _report_masks(listing: Listing, masks: list[Masks], files: SourceFiles, data: Data) -> None:
@@ -78,5 +79,5 @@ def _report_masks(listing: Listing, masks: list[Masks], files: SourceFiles, data
         f"Files that look like masks were left out: {len(names):,}, such as {tidy(names[0])}. "
         f"To train on them, {how_to_set({'keep_masks': True})}."
     )
-    if exact := [found.glob for found in masks if set(matching_glob(found.glob, files.paths)) <= set(names)]:
+    if exact := [found.glob for found in masks if set(matching_glob(found.glob, files.paths)) == set(found.names)]:
         listing.settings["exclude"] = [*data.exclude, *exact]

@@ -74,7 +74,7 @@ def _no_images_beside(table: Table, example: str, files: SourceFiles) -> BadInpu
     if unread_images(files):
         return nothing_to_read(files, str(files.root))
     return BadInput(
-        f"{table.path}: names {example}, but there is no such file in its folder, nor any other that it names. "
+        f"{table.path}: names {example}, but there is no such file under its folder, and none of its rows has one. "
         "Correct its paths, or name a folder that holds both the table and the images as data.source."
     )
 

@@ -50,14 +50,16 @@ def work(folder, data, name, latency, epoch_seconds, epochs):
     """Run one worker for so many epochs. Returns the seconds until its first epoch, and from then to its last."""
     import torch
 
-    from spotsweep.training.trainer import Trainer, TrainingProgress
+    from spotsweep.training.progress import TrainingProgress
+    from spotsweep.training.trainer import Trainer
     from spotsweep.watchdog import Watchdog
     from spotsweep.worker import runner
     from spotsweep.worker.config import WorkerConfig
     from spotsweep.worker.loop import Worker
 
     class Sleeping(Trainer):
-        def __init__(self, recipe, context, *_):
+        def __init__(self, recipe, context, split, *_):
+            self._split = split
             self._recipe, self._steps, self.progress, self._last_counts_as_best = recipe, 1, TrainingProgress(), False
             self.best_weights, self.best_logits, self._begun = {}, torch.zeros(1), begun_by[context.scratch.parent.name]
 

@@ -51,6 +51,8 @@ def sweep_file(work, device, folder):
     }
     if work.model == "frozen":  # Its classifier gets ten times the rate.
         tree["model"]["freeze"], tree["optimizer"]["lr"] = "backbone", {"choice": [lr / 10 for lr in work.rates]}
+    if work.model == "resnet":  # The peers start from a random classifier.
+        tree["model"]["probe"] = False
     if not work.on_photos:
         tree["augment"] |= {"rotate_deg": ROTATE_DEG, "shift": SHIFT, "brightness": BRIGHTNESS}
     return dump(tree)

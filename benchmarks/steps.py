@@ -26,10 +26,11 @@ from spotsweep.spec.resolve import resolve
 from spotsweep.store import FolderStore
 from spotsweep.training import images as images_module
 from spotsweep.training import lanes
+from spotsweep.training.context import TrainingContext
 from spotsweep.training.device import claim_device, half_precision
 from spotsweep.training.images import Images
 from spotsweep.training.streams import CudaStream
-from spotsweep.training.trainer import Trainer, TrainingContext
+from spotsweep.training.trainer import Trainer
 from spotsweep.worker.resources import keep_freed_memory
 from work import BRIGHTNESS, ROTATE_DEG, SHIFT
 
@@ -40,11 +41,17 @@ def ours(model, pixels, labels, device, folder):
     FolderStore(folder).put(bundle_path("nets.py:any"), Path(nets.__file__).read_bytes())
     channels, split = pixels.shape[3], Images(pixels, labels.astype(np.int64), device)
     context = TrainingContext(
-        DataSpec(channels, pixels.shape[1:3], 10, [0.3] * channels, [0.3] * channels), split, split, folder, folder
+        DataSpec(channels, pixels.shape[1:3], 10, [0.3] * channels, [0.3] * channels),
+        split,
+        len(split),
+        None,
+        folder,
+        folder,
     )
     run = Trainer(
         resolve(Recipe(model=model, optimizer={"name": "adam"}, augment=AUGMENT, train={"batch_size": 128}), 0),
         context,
+        context.holdout,
         0,
         float,
     )

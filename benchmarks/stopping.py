@@ -15,9 +15,10 @@ from spotsweep.spec.data_spec import DataSpec
 from spotsweep.spec.recipe import Recipe
 from spotsweep.spec.resolve import resolve
 from spotsweep.training import early_stopping
+from spotsweep.training.context import TrainingContext
 from spotsweep.training.device import claim_device
 from spotsweep.training.images import Images
-from spotsweep.training.trainer import Trainer, TrainingContext
+from spotsweep.training.trainer import Trainer
 
 SEEDS, SPLITS, PATIENCE = 6, 12, 5
 VALIDATION_SIZES = (30, 200, 1800)
@@ -38,10 +39,10 @@ def record(count, wrong, epochs, sections, seed):
     device, random, curve = claim_device("cpu", 1), np.random.default_rng(seed), []
     rows = random.choice(len(IMAGES), count, replace=False)
     labels = np.where(random.random(count) < wrong, random.integers(10, size=count), LABELS[rows])
-    train, held_out = Images(IMAGES[rows], labels, device), Images(TEST_IMAGES, TEST_LABELS, device)
-    context = TrainingContext(DataSpec(1, (28, 28), 10, [0.29], [0.35]), train, held_out, Path(), Path())
+    images = Images(np.concatenate([IMAGES[rows], TEST_IMAGES]), np.concatenate([labels, TEST_LABELS]), device)
+    context = TrainingContext(DataSpec(1, (28, 28), 10, [0.29], [0.35]), images, count, None, Path(), Path())
     recipe = resolve(Recipe(**sections, train={"epochs": epochs, "patience": None}), count)
-    run = Trainer(recipe, context, seed, lambda logits: curve.append(logits) or len(curve))
+    run = Trainer(recipe, context, context.holdout, seed, lambda logits: curve.append(logits) or len(curve))
     while not run.done:
         run.run_epoch(lambda: False)
     return np.stack(curve)

@@ -102,11 +102,11 @@ def resolved(**sections):
     return resolve(Recipe(**sections), train_images=100)
 
 
-def inputs_of(spec, *overrides):
+def inputs_of(spec, *overrides, has_gpu=False):
     from spotsweep_flows.access.accounts import AwsAccount
     from spotsweep_flows.inputs import Inputs
 
-    return Inputs(spec, overrides, AwsAccount())
+    return Inputs(spec, overrides, AwsAccount(), has_gpu=lambda: has_gpu)
 
 
 def local_request(spec, folder, **options):

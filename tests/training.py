@@ -11,8 +11,10 @@ from spotsweep.spec.data_spec import DataSpec
 from spotsweep.spec.references import bundle_path
 from spotsweep.store import FolderStore
 from spotsweep.training.checkpoint import as_safetensors, pack, unpack, weights_sha256
+from spotsweep.training.context import TrainingContext
 from spotsweep.training.images import Images
-from spotsweep.training.trainer import Trainer, TrainingContext
+from spotsweep.training.probe import ProbeTrainer
+from spotsweep.training.trainer import Trainer
 from support import picture, resolved
 
 TIMM = "timm/test_resnet.r160_in1k"
@@ -78,19 +80,24 @@ def make_context(folder, device):
     files.put(bundle_path("own.py:any"), USER_CODE.encode())
     torch.manual_seed(0)
     files.put(bundle_path(TIMM), as_safetensors(timm.create_model(TIMM[5:], zero_init_last=False).state_dict()))
-    return TrainingContext(DataSpec(3, (8, 12), 3, [0.3] * 3, [0.2] * 3), *splits(device), Path(folder), Path(folder))
+    labels = np.array([0] * 12 + [1] * 6 + [2] * 3 + [0, 1, 2] * 2)
+    seeds = [*range(21), *range(50, 56)]
+    pixels = np.stack([picture(label, seed, (8, 12)) for label, seed in zip(labels, seeds, strict=True)])
+    return context_of(Images(pixels, labels, device), 21, DataSpec(3, (8, 12), 3, [0.3] * 3, [0.2] * 3), folder)
 
 
-def splits(device):
-    for start, labels in ((0, np.array([0] * 12 + [1] * 6 + [2] * 3)), (50, np.arange(6) % 3)):
-        pixels = np.stack([picture(label, start + index, (8, 12)) for index, label in enumerate(labels)])
-        yield Images(pixels, labels, device)
+def context_of(images, train_count, data_spec, folder):
+    def folds(count):
+        return np.arange(len(images)) % count
+
+    return TrainingContext(data_spec, images, train_count, folds, Path(folder), Path(folder))
 
 
 def start(context, model, objective=None, **sections):
     rising = itertools.count()
     recipe = resolved(model=model, **sections | {"train": {"epochs": 2, "batch_size": 10} | sections.get("train", {})})
-    return Trainer(recipe, context, 1, objective or (lambda _: next(rising)))
+    kind = ProbeTrainer if recipe.model.is_probe_only else Trainer
+    return kind(recipe, context, context.holdout, 1, objective or (lambda _: next(rising)))
 
 
 def finish(run):

@@ -70,6 +70,6 @@ def run(
 
     backend = get_backend(on)
     assignments = [f"{key}={json.dumps(value)}" for key, value in (overrides or {}).items()]
-    inputs = Inputs(Path(spec), assignments, backend.account)
+    inputs = Inputs(Path(spec), assignments, backend.account, backend.has_gpu)
     request = RunRequest.of(inputs, backend, fspath(out) if out else None)
     return Result(run_sweep(request), FolderStore(request.folder))

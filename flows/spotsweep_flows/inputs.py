@@ -2,24 +2,25 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from spotsweep.data.dataset import Manifest
+from spotsweep.data.folds import check_folds
 from spotsweep.errors import BadInput, SweepError
 from spotsweep.preflight.checks import dry_run_models, pretrained_weights, user_code
 from spotsweep.preflight.dry_run import Launcher, in_a_new_interpreter
 from spotsweep.scoring.objective import Objective
-from spotsweep.spec.load import blaming, load
+from spotsweep.spec.load import blaming, load, parse_yaml, with_changes
 from spotsweep.spec.references import locate
-from spotsweep.spec.spec import Spec
+from spotsweep.spec.resolve import DEFAULTS_VERSION
+from spotsweep.spec.spec import TRAINING_SECTIONS, Spec, Tree
 from spotsweep.state import keys
 from spotsweep.state.sweep import Sweep, holds_sweep
 from spotsweep.store import FolderStore
 from spotsweep_flows.access.accounts import Account
-from spotsweep_flows.ui.console import progress_bar
+from spotsweep_flows.ui.console import progress_bar, warn
 
 if TYPE_CHECKING:
     from spotsweep.data.listing import Listing
@@ -31,19 +32,21 @@ SPLIT_SETTINGS = {"val_fraction", "test_fraction", "split_seed", "group_by"}
 class Inputs:
     """Holds a checked sweep file. Its data is listed and prepared only when it is first needed."""
 
-    def __init__(self, path: Path, overrides: Sequence[str], account: Account) -> None:
+    def __init__(self, path: Path, overrides: Sequence[str], account: Account, has_gpu: Callable[[], bool]) -> None:
+        """`has_gpu` says whether the workers will have one."""
         self.path = path
         self._account = account
+        self._has_gpu = has_gpu
         self._earlier_splits: dict[str, str] = {}
         written = load(path, overrides)
         with blaming(path):
             source = locate(written.config.data.source, path.parent)
-            data_section = written.tree["data"] | {"source": source}
-            self.spec = Spec(written.tree | {"data": data_section})
-            self.config = self.spec.config
-            self.code = user_code(self.spec, path.parent)
+            changes = {"data": {"source": source}, "search": {"storage": written.tree["search"]["storage"]}}
+            self.file_spec = Spec(with_changes(written.given, changes))  # It has no password.
+            self.config = self.file_spec.config  # It is complete but for `search` and the sections that can be swept.
+            self.code = user_code(self.file_spec, path.parent)
         self.written_storage = written.config.search.storage
-        self._stored_manifest = self._manifest_for_best_yaml()
+        self._stored = self._sweep_of_best_yaml()
 
     @property
     def storage_url(self) -> str | None:
@@ -69,23 +72,50 @@ class Inputs:
             raise BadInput(f"{self.path}: {key}: the environment variable {name} is not set. Set it.")
         return value
 
-    def keep_splits(self, manifest: Manifest) -> None:
-        """Give each image the split and the row that it has in a stored sweep. Call this before using `data`."""
-        self._stored_manifest = manifest
+    def resume(self, sweep: Sweep) -> None:
+        """Keep what a stored sweep has settled: its splits and defaults. Call this before using `spec` or `data`."""
+        self._stored = sweep
+
+    @property
+    def defaults_version(self) -> int:
+        return self._stored.metadata.defaults if self._stored else DEFAULTS_VERSION
+
+    @cached_property
+    def spec(self) -> Spec:
+        """The sweep file, with the choices made that it leaves to the data and the machine."""
+        spec = self.file_spec
+        training_sections = self._training_sections() if spec.is_minimal else {}
+        with blaming(self.path):
+            if training_sections:
+                spec = Spec(with_changes(training_sections, spec.given))
+            if spec.backbones and spec.config.search.fine_tune == "auto":
+                has_begun = self._stored is not None and self._stored.spec.config.search.fine_tune is True
+                spec = Spec(with_changes(spec.given, {"search": {"fine_tune": has_begun or self._has_gpu()}}))
+        return spec
+
+    def _training_sections(self) -> Tree:
+        """Return what a minimal file trains: for photos, what `init` would write, or did when the sweep began."""
+        if self._stored:
+            return _probing_sections(self._stored.spec)
+        from spotsweep.preflight.starter import suits_pretrained, training_sections
+
+        if not suits_pretrained(self.listing, self.config.data):
+            return {}
+        return parse_yaml(training_sections(self.listing, self.config.data, self._has_gpu()))
 
     def keep_placements(self, splits: dict[str, str]) -> None:
         """Give each image the split that an earlier run of a schedule gave it. Call this before using `data`."""
         self._earlier_splits = splits
 
-    def _manifest_for_best_yaml(self) -> Manifest | None:
-        """A best.yaml reuses the manifest of the sweep folder that it is in, unless it now asks for other splits."""
+    def _sweep_of_best_yaml(self) -> Sweep | None:
+        """A best.yaml keeps the splits and defaults of the sweep that it lies in, unless it asks for other splits."""
         store = FolderStore(self.path.parent)
         if self.path.name != keys.BEST_YAML or not (holds_sweep(store) and store.get(keys.MANIFEST)):
             return None
         sweep = Sweep(store)
         stored_settings = sweep.spec.config.data.model_dump(include=SPLIT_SETTINGS)
         wanted_settings = self.config.data.model_dump(include=SPLIT_SETTINGS)
-        return sweep.manifest if stored_settings == wanted_settings else None
+        return sweep if stored_settings == wanted_settings else None
 
     @cached_property
     def listing(self) -> "Listing":
@@ -108,9 +138,10 @@ class Inputs:
                 pretrained=pretrained,
                 progress=progress,
                 placed=self._earlier_splits,
-                stored=self._stored_manifest,
+                stored=self._stored.manifest if self._stored else None,
             )
-            Objective.of(self.config, prepared.summary)  # This raises if the metric does not suit the data.
+            Objective.of(self.spec.config, prepared.summary)  # This raises if the metric does not suit the data.
+            check_folds(prepared.manifest, self.spec.config.search.folds or 1)
         return prepared
 
     def dry_run_models(self, *, strict: bool, launch: Launcher = in_a_new_interpreter) -> dict[str, bytes]:
@@ -120,9 +151,16 @@ class Inputs:
         """
         summary = self.data.summary
         with blaming(self.path):
-            weights = pretrained_weights(self.spec)
+            weights = pretrained_weights(self.spec, warn)
             seconds = 60 * max(1, self.config.search.stall_minutes)
             error = dry_run_models(self.spec, summary, self.code | weights, seconds, launch)
         if error and strict:
             raise SweepError(f"No model of this sweep can be built. {error}")
         return weights
+
+
+def _probing_sections(stored: Spec) -> Tree:
+    if not stored.backbones:
+        return {}
+    search = {key: stored.tree["search"][key] for key in ("probe_backbones", "folds", "trials")}
+    return {name: stored.tree[name] for name in (*TRAINING_SECTIONS, "train")} | {"search": search}

@@ -44,3 +44,8 @@ def counted(count: int, noun: str) -> str:
 def without_password(text: str) -> str:
     text = PASSWORD_IN_URL.sub(r"\1@", text)
     return PASSWORD_IN_QUERY.sub(r"\1", text)
+
+
+def compact(count: int) -> str:
+    """Return a count as `21.6 million`, if it is that large."""
+    return f"{count / 1e6:.3g} million" if count >= 1e6 else f"{count:,}"

@@ -86,3 +86,11 @@ def test_each_image_draws_its_own_values_within_the_limits():
     assert (params["flip"].mean(), (areas > 0).mean()) == pytest.approx((0.5, 0.25), abs=0.03)
     assert (params["brightness"].min(), params["brightness"].max()) == pytest.approx((0.8, 1.2), abs=0.01)
     assert areas.max() < 0.37 and params["erase"].min() >= 0 and params["erase"].max() <= 20
+
+
+def test_a_crop_lies_within_the_image_and_has_the_area_and_shape_that_were_asked_for():
+    warps = draw_params(Augment(crop=0.3, flip=True), 2000, (9, 16), seed=0)["warp"]
+    sides = np.abs(warps[:, [0, 1], [0, 1]])
+    assert (sides + np.abs(warps[:, :, 2])).max() <= 1 + 1e-6
+    assert np.quantile(sides.prod(1), [0, 0.5, 1]) == pytest.approx([0.3, 0.65, 1], abs=0.02)
+    assert np.quantile(sides[:, 0] / sides[:, 1], [0, 1]) == pytest.approx([3 / 4, 4 / 3], abs=0.01)

@@ -20,7 +20,7 @@ from spotsweep.training.trainer import TrainingContext
 from spotsweep.watchdog import Watchdog, heartbeat
 from spotsweep.worker.resources import gpu_lanes
 from streams import PretendStream
-from training import FAMILIES, finish, make_context, resumed, start
+from training import FAMILIES, context_of, finish, make_context, resumed, start
 
 NOISY = {
     "augment": {"flip": True, "rotate_deg": 9, "erase": 0.3, "mixup": 0.2, "cutmix": 0.5},
@@ -36,7 +36,7 @@ class Device:
 
     @property
     def is_gpu(self):
-        return self.context.train.device.type == "cuda"
+        return self.context.images.device.type == "cuda"
 
     def together(self, *jobs):
         """What each job gives, when each has a lane."""
@@ -73,12 +73,12 @@ def trained(context, model, stop_at=0, train=None, **sections):
 
 
 def streamed(context, monkeypatch):
-    if context.train.device.type == "cuda":
+    if context.images.device.type == "cuda":
         monkeypatch.setattr(images, "RESIDENT_SHARE", 0)
-        return make_context(context.files, context.train.device)
-    train = copy.copy(context.train)
+        return make_context(context.files, context.images.device)
+    train = copy.copy(context.images)
     train.is_resident = False
-    return replace(context, train=train)
+    return replace(context, images=train)
 
 
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
@@ -141,9 +141,14 @@ def test_a_layer_without_a_deterministic_kernel_trains_and_says_so(device, capsy
 @pytest.mark.parametrize("name", ["resnet18", "efficientnet_b0", "convnext_atto", "vit_tiny_patch16_224"])
 def test_timm_models_are_replayed_and_resume_exactly(name, tmp_path):
     gpu, random = claim_device("cuda:0", 1), np.random.default_rng(0)
-    split = images.Images(random.integers(256, size=(21, 224, 224, 3), dtype=np.uint8), np.arange(21) % 3, gpu)
-    context = TrainingContext(DataSpec(3, (224, 224), 3, [0.5] * 3, [0.3] * 3), split, split, tmp_path, tmp_path)
-    job = partial(trained, context, {"name": f"timm/{name}", "pretrained": False, "args": {"drop_path_rate": 0.1}})
+    split = images.Images(random.integers(256, size=(27, 224, 224, 3), dtype=np.uint8), np.arange(27) % 3, gpu)
+    context = context_of(split, 21, DataSpec(3, (224, 224), 3, [0.5] * 3, [0.3] * 3), tmp_path)
+    sections = {
+        "optimizer": {"layer_decay": 0.8, "clip_norm": 1},
+        "regularize": {"drop_path": 0.1},
+        "augment": {"crop": 0.5},
+    }
+    job = partial(trained, context, {"name": f"timm/{name}", "pretrained": False}, **sections)
     (whole, replays), (stopped, _) = Device(context, partial(CudaStream, gpu)).together(job, partial(job, stop_at=3))
     assert (stopped, replays) == (whole, 6)
 

@@ -19,14 +19,15 @@ from spotsweep.training.epoch import plan_epoch
 from spotsweep.training.export import to_onnx
 from spotsweep.training.images import Images
 from spotsweep.training.optimizers import build_optimizers
-from training import FAMILIES, finish, make_context, resumed, splits, start
+from training import FAMILIES, finish, make_context, resumed, start
 
 CHANGES = [
     *(
         ("augment", {key: True if key.endswith("flip") else 20 if "deg" in key else 0.5})
         for key in Augment.model_fields
     ),
-    *(("regularize", {key: 0.2}) for key in Regularize.model_fields if key != "dropout_kind"),
+    *(("regularize", {key: 0.2}) for key in Regularize.model_fields if key not in ("dropout_kind", "drop_path")),
+    ("optimizer", {"clip_norm": 0.01}),
     ("regularize", {"dropout": 0.2, "dropout_kind": "gaussian"}),
     *(("optimizer", {"name": name}) for name in ("sgd", "momentum", "nesterov", "adagrad", "rmsprop", "adam", "muon")),
     *(("optimizer", {key: 0.5}) for key in ("lr", "momentum", "beta2", "weight_decay", "warmup")),
@@ -38,6 +39,7 @@ CHANGES = [
     ("balance", "oversample"),
     ("balance", "weights"),
 ]
+TIMM_CHANGES = [("regularize", {"drop_path": 0.5}), ("optimizer", {"layer_decay": 0.5})]
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +51,7 @@ def context(tmp_path_factory):
 def test_every_setting_changes_the_weights_and_resumes_exactly(context, family):
     model = FAMILIES[family]
     seen = {finish(start(context, model)): "the defaults"}
-    for index, (section, change) in enumerate(CHANGES):
+    for index, (section, change) in enumerate(CHANGES + TIMM_CHANGES * (family == "timm")):
         weights = finish(start(context, model, **{section: change}))
         assert weights not in seen, f"{change} gives the weights of {seen[weights]}"
         assert finish(resumed(context, model, 1 + 2 * (index % 2), **{section: change})) == weights, change
@@ -57,7 +59,7 @@ def test_every_setting_changes_the_weights_and_resumes_exactly(context, family):
 
 
 def test_every_optimizer_setting_is_covered_above():
-    changed = {key for section, change in CHANGES if section == "optimizer" for key in change}
+    changed = {key for section, change in CHANGES + TIMM_CHANGES if section == "optimizer" for key in change}
     assert set(Optimizer.model_fields) - changed == {"full_matrix"}
 
 
@@ -165,8 +167,10 @@ def test_an_earlier_epoch_is_kept_only_if_its_lead_is_more_than_noise(context, m
     is_right[0, :gained] = is_right[1, :500] = is_right[2, -1 - lost : -1] = False
     logits = iter(torch.eye(2)[torch.from_numpy(is_right).long()] * torch.tensor([3, 1, 2]).view(3, 1, 1))
     monkeypatch.setattr(trainer_module, "predict", lambda *_: next(logits))
-    val = Images(np.zeros((1800, 1, 1, 1), np.uint8), np.ones(1800, int), context.val.device)
-    run = start(replace(context, val=val), FAMILIES["mlp"], lambda each: each.argmax(1).mean(), train={"epochs": 3})
+    images = Images(np.zeros((1821, 8, 12, 3), np.uint8), np.ones(1821, int), context.images.device)
+    run = start(
+        replace(context, images=images), FAMILIES["mlp"], lambda each: each.argmax(1).mean(), train={"epochs": 3}
+    )
     weights = []
     while not run.done:
         run.run_epoch(lambda: False)
@@ -204,12 +208,11 @@ def test_balancing_evens_the_classes_out(context, balance):
 @pytest.mark.parametrize("family", ["mlp", "cnn", "resnet9", "timm"])
 def test_an_epoch_neither_reads_from_the_device_nor_mixes_in_host_tensors(context, family):
     """The meta device raises on both."""
-    train, val = splits(torch.device("meta"))
     sections = {section: {} for section in ("augment", "regularize")}
     for section, change in CHANGES:
         sections.get(section, {}).update(change if section in sections else {})
     run = start(
-        replace(context, train=train, val=val),
+        make_context(context.files, torch.device("meta")),
         FAMILIES[family],
         optimizer={"name": "muon"},
         balance="weights",

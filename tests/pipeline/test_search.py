@@ -268,7 +268,10 @@ def test_the_winners_curvature_is_that_of_its_hessian(tmp_path):
     sweep = Sweep(FolderStore(tmp_path))
     network = Network(sweep.trials()[0].recipe, sweep.metadata.data.shape, tmp_path)
     network.model.load_state_dict(load_file(tmp_path / "model" / "0.safetensors"))
-    train, rows = images_of(prepared("digits").dataset, "train", torch.device("cpu")), np.arange(int(found["images"]))
+    train, rows = (
+        images_of(prepared("digits").dataset, ("train",), torch.device("cpu")),
+        np.arange(int(found["images"])),
+    )
     sizes = {name: parameter.shape for name, parameter in network.named_parameters()}
 
     def loss(point):

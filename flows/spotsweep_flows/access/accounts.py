@@ -29,6 +29,7 @@ class Account(ABC):
 
     name: ClassVar[str]
     poll_seconds: ClassVar[float]  # The time between two reads of a running sweep's trials.
+    rents_gpus: ClassVar[bool]  # Otherwise its instances have what this computer has.
     notice: ClassVar[str] = ""  # What a run tells the user about this account.
 
     @abstractmethod
@@ -81,6 +82,7 @@ class AwsAccount(Account):
 
     name = "aws"
     poll_seconds = 3
+    rents_gpus = True
 
     def connect(self, region: str | None = None, stack: str | None = None) -> AbstractContextManager["Aws"]:
         from spotsweep_aws.account import Aws
@@ -113,6 +115,7 @@ class RehearsalAccount(Account):
 
     name = "moto"
     poll_seconds = 1
+    rents_gpus = False
     notice = "This is a rehearsal on this computer: its instances and costs are simulated."
 
     interruptions: int = 0  # How many of its spot instances are reclaimed.

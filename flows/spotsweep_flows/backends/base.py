@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+from spotsweep.hardware import has_gpu
 from spotsweep.preflight.dry_run import Launcher, in_a_new_interpreter
 from spotsweep.spec.config import Config
 from spotsweep.state.result import Spending
@@ -79,6 +80,10 @@ class Backend(ABC):
 
         `address` is the sweep's s3:// address, if it has one. `lock` is the file descriptor that locks `folder`.
         """
+
+    def has_gpu(self) -> bool:
+        """Whether the workers will have a GPU."""
+        return has_gpu()
 
     def check(self, config: Config) -> list[str]:
         """Return the lines that the user should read before a run. Raise if the sweep could not run."""

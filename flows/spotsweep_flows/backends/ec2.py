@@ -59,6 +59,9 @@ class Ec2Backend(Backend):
             start_fleet = partial(Ec2Fleet, self.account, aws, stack, inputs)
             yield Connection(store=store, start_fleet=start_fleet, region=aws.session.region_name)
 
+    def has_gpu(self) -> bool:
+        return self.account.rents_gpus or super().has_gpu()
+
     def check(self, config: Config) -> list[str]:
         cloud = config.cloud
         with self.account.connect(cloud.region, cloud.stack) as aws:

@@ -86,6 +86,7 @@ class Ec2Fleet:
         self._context = launch_context(sweep, aws, stack)
         self._stopping = threading.Event()
         self._supervisors: dict[int, InstanceSupervisor] = {}
+        self._active_slots: set[int] = set()
         self._is_out_of_budget = False
 
     def preparations(self) -> Steps:
@@ -118,7 +119,7 @@ class Ec2Fleet:
         )
 
     def _useful_instances(self) -> int:
-        return min(self._cloud.instances, len(self._sweep.pending()))
+        return min(self._cloud.instances, self._sweep.most_tasks_at_once())
 
     def _upload_data(self) -> None:
         dataset = self._inputs.data.dataset
@@ -137,16 +138,18 @@ class Ec2Fleet:
             slot: InstanceSupervisor(self._context, slot, self._plan if slot < wanted else None)
             for slot in {*range(wanted), *left_over}
         }
+        self._active_slots = set(self._supervisors)
         if not self._supervisors and self._inputs.written_storage:
             delete_secret(self._aws, self._stack, self._sweep.metadata.id)
         return {
-            f"instance {slot}": partial(self._supervise, supervisor) for slot, supervisor in self._supervisors.items()
+            f"instance {slot}": partial(self._supervise, slot, supervisor)
+            for slot, supervisor in self._supervisors.items()
         }
 
-    def _supervise(self, supervisor: InstanceSupervisor) -> None:
+    def _supervise(self, slot: int, supervisor: InstanceSupervisor) -> None:
         timing = self._aws.timing
         try:
-            while not supervisor.step():
+            while self._waits_for_probes(slot) or not supervisor.step():
                 if timing.wait(self._stopping, timing.poll):
                     _stop(supervisor, timing)
                     return
@@ -154,6 +157,12 @@ class Ec2Fleet:
             if is_logged_out(error):
                 warn("The instances carry on until their work or their share of the budget runs out.")
             raise
+        finally:
+            self._active_slots.discard(slot)
+
+    def _waits_for_probes(self, slot: int) -> bool:
+        """Probes run one at a time, so the first instance does them before any other is launched."""
+        return slot > 0 and 0 in self._active_slots and self._sweep.is_probing()
 
     def stop(self) -> None:
         self._stopping.set()

@@ -34,7 +34,7 @@ class LocalBackend(Backend):
 
     @contextmanager
     def connect(self, inputs: "Inputs", folder: FolderStore, address: str | None, lock: int) -> Iterator[Connection]:
-        libraries = ["timm"] if any(recipe.model.timm_name for recipe in inputs.spec.corners) else []
+        libraries = ["timm"] if any(recipe.model.timm_name for recipe in inputs.file_spec.corners) else []
         with closing(MachineProcess(libraries, lock)) as process:
             start_fleet = partial(LocalFleet, process, inputs)
             yield Connection(store=folder, start_fleet=start_fleet, launch_dry_run=process.dry_run)

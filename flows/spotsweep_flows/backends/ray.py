@@ -34,6 +34,9 @@ class RayBackend(Backend):
 
     name = "ray"
 
+    def has_gpu(self) -> bool:
+        return bool(_join_cluster().cluster_resources().get("GPU"))
+
     @contextmanager
     def connect(self, inputs: "Inputs", folder: FolderStore, address: str | None, lock: int) -> Iterator[Connection]:
         start_fleet = partial(RayFleet, _join_cluster(), inputs)

@@ -10,7 +10,8 @@ from cyclopts import Parameter
 
 from spotsweep.data.sources.detect import read_source
 from spotsweep.errors import BadInput
-from spotsweep.preflight.starter import has_gpu, starter
+from spotsweep.hardware import has_gpu
+from spotsweep.preflight.starter import starter
 from spotsweep.spec.config import Data
 from spotsweep.spec.load import usable_name, with_overrides
 from spotsweep.spec.references import locate
@@ -29,16 +30,18 @@ def init(data: Images, /, *, out: Out = Path("sweep.yaml"), overrides: Overrides
     source = locate(data, Path.cwd())
     folder = Path.cwd() if is_stream(out) else Path(os.path.realpath(out.parent))
     with writing(out, [Path(source)], lambda _: None if force else "exists") as file:
-        listing = read_source(_data_section(source, overrides), partial(AwsAccount().fetch, stack=""))
+        section = _data_section(source, overrides)
+        listing = read_source(section, partial(AwsAccount().fetch, stack=""))
         name = usable_name(re.sub(r"(\.tar)?\.\w+$", "", Path(source).name))
-        file.write(starter(listing, _seen_from(folder, source), name, has_gpu(), overrides))
+        written = section.model_copy(update={"source": _seen_from(folder, source)})
+        file.write(starter(listing, written, name, has_gpu(), overrides))
     if not is_stream(out):
         check(out)
         say(f"Wrote {out}. Next: spotsweep run {out}")
 
 
 def _data_section(source: str, overrides: Overrides) -> Data:
-    """Checks the overrides before any data is read."""
+    """Return the data section that the overrides give. All of them are checked, before any data is read."""
     data = Spec(with_overrides({"data": {"source": source}}, overrides)).config.data
     if data.source != source:
         raise BadInput("--set data.source: init takes the source as its first argument. Give it there.")

@@ -41,7 +41,7 @@ def run(
             from spotsweep_flows.inputs import Inputs
 
             backend = get_backend(on, interrupt)
-            inputs = Inputs(spec, overrides, backend.account)
+            inputs = Inputs(spec, overrides, backend.account, backend.has_gpu)
             quieten_prefect()
             # These are imported only now, so that a mistake in the sweep file is reported at once.
             from spotsweep_flows.controller.request import RunRequest

@@ -31,7 +31,7 @@ def schedule(
     work_pool: Annotated[str | None, Parameter(help="Register with this Prefect work pool, and exit.")] = None,
 ) -> None:
     backend = get_backend(on)
-    inputs = Inputs(spec, (), backend.account)
+    inputs = Inputs(spec, (), backend.account, backend.has_gpu)
     config = inputs.config
     quieten_prefect()
     from spotsweep_flows.scheduling import cron, deployment  # These import Prefect, which reads its settings then.
@@ -62,8 +62,9 @@ def _store_bundle(inputs: Inputs, account: Account) -> str:
         raise BadInput(f"{inputs.path}: search.storage: its password would be stored. Write ${{NAME}} in its place.")
     if Path(config.data.source).is_absolute():
         say(f"The pool's workers must find the data at {config.data.source}. An s3:// source works from anywhere.")
+    spec = inputs.file_spec  # What it leaves to the data is settled at each scheduled run.
     files = {keys.file(name): code for name, code in inputs.code.items()}
-    files["sweep.yaml"] = dump(relocated(inputs.spec.tree)).encode()
+    files["sweep.yaml"] = dump(relocated(spec.given if spec.is_minimal else spec.tree)).encode()
     with account.connect_to_stack(config.cloud.region, config.cloud.stack) as (aws, stack):
         store = S3Store(f"{stack.url}/schedules/{key_name(config.name)}/{digest(files)}", aws)
         for name, contents in files.items():

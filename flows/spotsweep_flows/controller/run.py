@@ -18,7 +18,7 @@ from spotsweep_flows.controller.notify import notifying
 from spotsweep_flows.controller.request import RunRequest
 from spotsweep_flows.servers.prefect_client import prefect_api, reporting_to
 from spotsweep_flows.ui.console import say, show
-from spotsweep_flows.ui.display import describe_data, leaderboard, result_lines
+from spotsweep_flows.ui.display import describe_data, describe_probes, leaderboard, result_lines
 from spotsweep_flows.ui.progress import showing_progress
 
 CANCELLED = "The sweep was cancelled. Run the same command again to resume it."
@@ -67,7 +67,7 @@ def _begin(request: RunRequest, connection: Connection) -> Sweep:
     cancels = CancelWatch(store, request.results, request.started)
     is_new = not holds_sweep(store)
     if not is_new:
-        inputs.keep_splits(Sweep(store).manifest)
+        inputs.resume(Sweep(store))
     try:
         with interruptible(cancels.is_cancelled):
             describe_data(inputs.data.summary)
@@ -78,12 +78,14 @@ def _begin(request: RunRequest, connection: Connection) -> Sweep:
         weights = inputs.dry_run_models(strict=request.backend.refuses_broken_models, launch=connection.launch_dry_run)
         save_files(store, weights)
     try:
-        sweep = Sweep.begin(store, inputs.spec, inputs.data, inputs.code)
+        sweep = Sweep.begin(store, inputs.spec, inputs.data, inputs.code, inputs.defaults_version)
     except BadInput as error:
         raise Refused(str(error)) from None
     if warning := sweep.metadata.objective.too_few_images(sweep.metadata.data):
         say(warning)
     cancels.sync_marker()  # Only now, so that a run which is refused leaves a cancelled sweep cancelled.
+    if note := describe_probes(sweep.spec):
+        say(note)
     verb = "Starting" if is_new else "Resuming"
     say(f"{verb} {inputs.config.name}: {sweep.progress(sweep.trials())}.")
     return sweep

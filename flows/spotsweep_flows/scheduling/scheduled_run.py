@@ -51,7 +51,7 @@ def _run(spec: str, on: BackendName, out: str | None, stack: str) -> None:
     started = time.time()
     backend = get_backend(on)
     path = backend.account.fetch(spec, stack) / "sweep.yaml" if spec.startswith("s3://") else Path(spec)
-    inputs = Inputs(path, [], backend.account)
+    inputs = Inputs(path, [], backend.account, backend.has_gpu)
     name = key_name(inputs.config.name)
     folder = Path(out) if out else home("schedules", name)
     with ExitStack() as resources:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 
 from spotsweep.data.dataset import DataSummary
-from spotsweep.formatting import counted, describe, duration
+from spotsweep.formatting import compact, counted, describe, duration
+from spotsweep.spec.spec import Spec
 from spotsweep.state.records import Trial
 from spotsweep.state.result import ScoresWithoutLeaks, Spending, SweepResult, Winner
 from spotsweep.state.sweep import Sweep
@@ -48,6 +49,15 @@ def _class_table(data: DataSummary) -> RenderableType:
     return table(["class", *data.counts], rows)
 
 
+def describe_probes(spec: Spec) -> str | None:
+    if not spec.backbones:
+        return None
+    probes = f"Linear probes come first, on {', '.join(spec.backbones)}."
+    if fine_tuning := len(spec.plan) - len(spec.backbones):
+        return f"{probes} The best is then fine-tuned, in {counted(fine_tuning, 'trial')}."
+    return f"{probes} Nothing is fine-tuned: that takes a GPU, or search.fine_tune: true."
+
+
 def leaderboard(sweep: Sweep, trials: dict[int, Trial], rows: int = 10) -> RenderableType:
     """Tabulate up to `rows` trials that have ended, best first, and then up to `rows` that are running."""
     running = [trial for trial in trials.values() if trial.state == "running"]
@@ -81,7 +91,7 @@ def _seconds_left(sweep: Sweep, trials: dict[int, Trial], unfinished: list[int])
         return None
     lengths = [trial.epochs for trial in trials.values() if trial.state in ("complete", "pruned")]
     if not lengths:
-        lengths = [trial.recipe.train.epochs * sweep.spec.config.search.repeats for trial in trials.values()]
+        lengths = [trial.recipe.train.epochs * sweep.spec.networks(trial.recipe) for trial in trials.values()]
     mean_length = sum(lengths) / len(lengths)
     epochs_so_far = [trials[number].epochs if number in trials else 0 for number in unfinished]
     epochs_left = sum(max(1, mean_length - epochs) for epochs in epochs_so_far)
@@ -119,6 +129,9 @@ def result_lines(result: SweepResult) -> Iterator[str]:
         yield f"Best: trial {result.best.number}. {describe(result.best.params)}".strip()
     if winner := result.winner:
         yield from test_lines(winner, result)
+        if profile := winner.profile:
+            size = f"{compact(profile.parameters)} parameters, {profile.file_bytes / 1e6:.3g} MB"
+            yield f"Model: {size}, {profile.latency_ms:.3g} ms an image on one CPU thread."
         if winner.export_error:
             yield f"It could not be exported, so there is no model to serve: {winner.export_error}"
         if winner.overtaken_by is not None:

@@ -113,7 +113,9 @@ class Dataset:
     summary: DataSummary
     folder: Path  # Holds images.npy and labels.npy: train's rows, then val's, then test's.
 
-    def array(self, name: str, split: str) -> "np.ndarray":
+    def array(self, name: str, *splits: str) -> "np.ndarray":
+        """Return the rows of one split, or of several that follow each other."""
         import numpy as np
 
-        return np.load(self.folder / f"{name}.npy", mmap_mode="r")[self.summary.rows(split)]
+        rows = slice(self.summary.rows(splits[0]).start, self.summary.rows(splits[-1]).stop)
+        return np.load(self.folder / f"{name}.npy", mmap_mode="r")[rows]

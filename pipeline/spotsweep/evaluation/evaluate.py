@@ -1,7 +1,7 @@
 """How good the winner is, from the logits that the finals saved. Every choice is made on validation."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,9 +17,12 @@ from spotsweep.scoring.intervals import bootstrap
 from spotsweep.scoring.objective import Objective
 from spotsweep.serving.classifier import calibrated, combine
 from spotsweep.state import keys
-from spotsweep.state.records import Final, FinalKind, FinalOutcome, Trial
+from spotsweep.state.records import Final, FinalKind, FinalOutcome, Profile, Trial
+from spotsweep.state.result import Architecture
 from spotsweep.state.sweep import RUNNERS_UP, Sweep
 from spotsweep.store import read
+
+TRADED_METRICS = ("accuracy", "macro_f1", "balanced_accuracy")
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Evaluation:
         # A single member is not served, because it has seen fewer images than the winner.
         self.ensemble = self.members if len(self.members) > 1 else []
         self.served = self.ensemble or [self.winner]
-        self.objective = Objective.of(sweep.spec.config, self.data)  # `evaluate` may have changed since the search.
+        self.objective = sweep.served_objective
 
         manifest = sweep.manifest
         self.logits = {split: combine([member.outputs[split] for member in self.served]) for split in SPLITS}
@@ -100,6 +103,41 @@ class Evaluation:
             return None
         members = np.stack([calibrated(member.outputs["test"], [0], 1) for member in self.ensemble])
         return metrics.bias_and_variance(self.labels["test"], members)
+
+    @cached_property
+    def profile(self) -> Profile | None:
+        """The size and speed of the served model, whose members run one after the other."""
+        single = self.served[0].outcome.profile
+        return single and Profile(**{name: value * len(self.served) for name, value in single})
+
+    @cached_property
+    def architectures(self) -> list[Architecture]:
+        """The winner's architecture and the next best that were tried, each with its size and speed."""
+        others = [final for final in self.sweep.finals(self.trials) if final.kind == FinalKind.PROFILE]
+        found: list[Architecture] = []
+        for final in (self.winner.final, *others):
+            outcome = self.sweep.outcome(final)
+            model = final.trial.recipe.model.architecture
+            if outcome and outcome.profile and all(model != row.model for row in found):
+                trial = final.trial
+                found.append(Architecture(model=model, trial=trial.number, score=trial.score, **dict(outcome.profile)))
+        return found
+
+    @cached_property
+    def decision_trade(self) -> dict[str, dict[str, float]]:
+        """For uneven classes, the test scores of deciding by the likeliest class, and by balanced accuracy's rule."""
+        if not self.data.is_imbalanced:
+            return {}
+        counts = np.array(self.data.counts["train"])
+        biases = {"likeliest": self.rule.offset, "balanced": self.rule.offset - np.log(counts / counts.sum())}
+        trade = {}
+        for name, bias in biases.items():
+            rule = replace(self.rule, bias=bias)
+            logits, labels = self.logits["test"], self.labels["test"]
+            recalls = metrics.ConfusionCounts.of(labels, rule.decide(logits), len(counts)).rates()["recall"]
+            scores = {metric: rule.score(metric, logits, labels) for metric in TRADED_METRICS}
+            trade[name] = scores | {"commonest": recalls[counts.argmax()], "rarest": recalls[counts.argmin()]}
+        return trade
 
     @cached_property
     def overtaken_by(self) -> int | None:
@@ -154,21 +192,22 @@ class Evaluation:
     def _validation_scorer(self, trial: Trial, objective: Objective) -> Callable[[Rows], float]:
         """Return a function that scores the trial on some rows of the validation split, as the search did."""
         logits = load(read(self.sweep.store, keys.logits(trial.number)))["val"]
-        rule = self._scorer_for(trial, objective).rule(logits, for_selection=True)
+        rule = self._scorer_for(trial, objective, logits).rule(logits, for_selection=True)
         return rule.metric_on_rows(objective.metric, logits, self.labels["val"])
 
     def _served_rule(self, trial: Trial, val_logits: np.ndarray) -> DecisionRule:
-        rule = self._scorer_for(trial, self.objective).rule(val_logits)
-        return rule.calibrated(val_logits, self.labels["val"])
+        scorer = self._scorer_for(trial, self.objective, val_logits)
+        return scorer.rule(val_logits).calibrated(val_logits, scorer.val_labels)
 
-    def _scorer_for(self, trial: Trial, objective: Objective) -> Scorer:
-        return Scorer(objective, self.data.counts["train"], trial.recipe.balance, self.labels["val"])
+    def _scorer_for(self, trial: Trial, objective: Objective, val_logits: np.ndarray) -> Scorer:
+        labels = self.labels["val"][-len(val_logits) :]  # Even with folds, a retrain has only the validation split's.
+        return Scorer(objective, self.data.counts["train"], trial.recipe.balance, labels)
 
     def _tested_of_kind(self, kind: FinalKind) -> list[TestedFinal]:
         return [tested for tested in self.tested if tested.final.kind == kind]
 
     def _load_outputs(self, final: Final, outcome: FinalOutcome) -> dict[str, np.ndarray]:
-        if outcome.state != "complete":
+        if outcome.state != "complete" or final.kind == FinalKind.PROFILE:
             return {}
         return load(read(self.sweep.store, keys.final_outputs(final.name)))
 
@@ -183,5 +222,7 @@ class Evaluation:
 
     def _scored_rows(self, manifest: Manifest, split: str) -> range:
         """Return the manifest's rows for those images of the split that have logits."""
+        if split == "val" and self.objective.is_cross_validated:  # The logits are out of fold, for train and val.
+            return range(len(self.logits[split]))
         rows = range(len(manifest.labels))[self.data.rows(split)]
         return rows[: len(self.logits[split])]

@@ -89,7 +89,9 @@ def _build_outputs(sweep: Sweep, cloud: Spending | None, stopped: Status) -> Out
     if outcomes := outcomes_to_publish(sweep, trials):
         return _with_evaluation(result, Evaluation(sweep, trials, outcomes))
     if stored and stored.winner:  # Someone has deleted `finals/`, so these files are all that is left of the model.
-        return result.model_copy(update={"best": stored.best, "model": stored.model}), stored_files(sweep.store)
+        return result.model_copy(
+            update={"best": stored.best, "model": stored.model, "architectures": stored.architectures}
+        ), stored_files(sweep.store)
     if best:
         return result, {keys.BEST_YAML: _best_yaml(sweep, best).encode()}
     return result, {}
@@ -125,7 +127,7 @@ def _winner_error(sweep: Sweep, trials: dict[int, Trial]) -> str | None:
 def _with_evaluation(result: SweepResult, evaluation: Evaluation) -> Outputs:
     winner = _winner(evaluation)
     model = None if winner.export_error else _served_model(evaluation)
-    result = result.model_copy(update={"best": winner, "model": model})
+    result = result.model_copy(update={"best": winner, "model": model, "architectures": evaluation.architectures})
     best_yaml = _best_yaml(evaluation.sweep, evaluation.winner.final.trial)
     report = render_report(evaluation, result, best_yaml)
     files = {keys.BEST_YAML: best_yaml.encode(), keys.REPORT: report.encode()}
@@ -152,6 +154,7 @@ def _winner(evaluation: Evaluation) -> Winner:
         curvature=_jsonable(evaluation.winner.outcome.curvature),
         export_error=export_error([(tested.final, tested.outcome) for tested in evaluation.tested]),
         overtaken_by=evaluation.overtaken_by,
+        profile=evaluation.profile,
     )
 
 
@@ -167,13 +170,15 @@ def _without_leaks(evaluation: Evaluation) -> ScoresWithoutLeaks | None:
 def _best_yaml(sweep: Sweep, winner: Trial) -> str:
     """Return a sweep file of one trial that reproduces the winner's weights, on the same kind of CPU."""
     config = sweep.spec.config
-    recipe = winner.recipe.model_dump(mode="json")
+    recipe = winner.recipe.settings()
     tree = config.model_dump(mode="json", include={"seed", "data", "evaluate", "cloud"})
     # The winner's best epoch was chosen at the search's operating point.
     tree["evaluate"] |= sweep.metadata.objective.model_dump(include={"max_fpr", "min_recall"})
     tree["data"]["balance"] = recipe.pop("balance")
     tree["data"]["image_size"] = list(sweep.metadata.data.size)
-    search = {"metric": config.search.metric, "threads": winner.threads}
+    objective = sweep.metadata.objective
+    metric = None if objective.has_operating_point else objective.metric
+    search = {"metric": metric, "folds": config.search.folds, "threads": winner.threads}
     return dump({"name": f"{config.name[:75]}-best", **tree, **relocated(recipe), "search": search})
 
 

@@ -13,8 +13,9 @@ from PIL import Image
 from spotsweep.evaluation import charts
 from spotsweep.evaluation.evaluate import Evaluation
 from spotsweep.evaluation.verdict import verdict
-from spotsweep.formatting import brief, describe, duration
+from spotsweep.formatting import brief, compact, describe, duration
 from spotsweep.scoring import metrics
+from spotsweep.scoring.objective import validation_counts
 from spotsweep.search.importance import importances
 from spotsweep.spec.space import Range, axes
 from spotsweep.state.records import Trial
@@ -55,6 +56,7 @@ def render_report(evaluation: Evaluation, result: SweepResult, best_yaml: str) -
         elapsed_seconds=max(trial.ended or trial.started for trial in trials) - sweep.metadata.created,
         warning=evaluation.objective.too_few_images(evaluation.data),
         varied=varied,
+        has_curves=not all(trial.recipe.model.is_probe_only for trial in scored),
         uniform={key for key, axis in axes(sweep.spec.space) if isinstance(axis, Range) and axis.kind != "log"},
         importance=importances(scored, varied, sweep.metadata.objective.sign),
         rates=evaluation.counts.rates(),
@@ -71,6 +73,7 @@ def _template() -> jinja2.Template:
     loader = jinja2.PackageLoader(__package__, ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(brief=brief, describe=describe, duration=duration, svg=_svg, png=_png, score=_score)
+    environment.filters["compact"] = compact
     return environment.get_template("report.html.j2")
 
 
@@ -90,7 +93,8 @@ def _varied_keys(trials: list[Trial]) -> list[str]:
 
 def _effective_val_images(evaluation: Evaluation) -> float:
     """Return the number of images on which a plain accuracy is as noisy as the validation score that shows the fit."""
-    counts = np.array([count for count in evaluation.data.counts["val"] if count])
+    by_class = validation_counts(evaluation.data, evaluation.objective.is_cross_validated)
+    counts = np.array([count for count in by_class if count])
     if evaluation.data.is_imbalanced:  # The score is then a mean over classes.
         return len(counts) ** 2 / (1 / counts).sum()
     return counts.sum()

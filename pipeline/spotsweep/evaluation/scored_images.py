@@ -37,7 +37,7 @@ class ScoredImages:
     def scores(self) -> dict[str, float]:
         """The scores, by metric."""
         positive = self._objective.positive
-        names = ["accuracy", "balanced_accuracy", "f1", "auc", "loss"]
+        names = ["accuracy", "balanced_accuracy", "f1", "macro_f1", "auc", "loss"]
         if positive is not None:
             names += ["precision", "recall", "specificity"]
         scores = {name: self._rule.score(name, self._logits, self.labels) for name in names}
@@ -76,8 +76,9 @@ class ScoredImages:
         intervals = {
             "accuracy": wilson(self.counts.tp.sum(), len(self.decisions)),
             "balanced_accuracy": mean_interval(rates["recall"], by_class["recall"]),
-            "f1": mean_interval(rates["f1"], by_class["f1"]),
+            "macro_f1": mean_interval(rates["f1"], by_class["f1"]),
         }
+        intervals["f1"] = intervals["macro_f1"]
         if positive is not None:
             intervals |= {name: by_class[name][:, positive] for name in ("f1", "precision", "recall", "specificity")}
         for name in {self._objective.metric, *intervals}:

@@ -33,8 +33,7 @@ def _tested_winners(sweep: Sweep, trials: dict[int, Trial]) -> Iterator[Outcomes
 
     def was_tested(trial: Trial) -> bool:
         """Retrained trials count too, so that each winner comes with the comparison of its time."""
-        finals = (Final(kind=kind, index=0, trial=trial) for kind in (FinalKind.WINNER, FinalKind.RETRAIN))
-        return any(keys.final_outcome(final.name) in stored for final in finals)
+        return any(keys.final_outcome(final.name) in stored for final in sweep.finals({trial.number: trial}))
 
     ranked = [trial for trial in sweep.ranked(trials, "complete") if was_tested(trial)]
     for rank in range(len(ranked)):

@@ -27,7 +27,7 @@ def verdict(train: float, val: float, val_images: float, recipe: Recipe) -> Verd
             "regularize: {dropout: {uniform: [0, 0.5]}, l2: {log: [1e-6, 1e-3]}}",
         ]
         meaning = "It does clearly better on images that it has seen. More images help most."
-        return Verdict("overtrained", meaning, remedies)
+        return Verdict("overtrained", meaning, [] if recipe.model.is_probe_only else remedies)
     if train < UNDERTRAINED_ACCURACY:
         meaning = "It gets many of its own training images wrong, or their labels are noisy."
         return Verdict("undertrained", meaning, _remedies_for_undertraining(recipe))
@@ -36,7 +36,7 @@ def verdict(train: float, val: float, val_images: float, recipe: Recipe) -> Verd
 
 def _remedies_for_undertraining(recipe: Recipe) -> list[str]:
     model = recipe.model
-    remedies = [f"train: {{epochs: {2 * recipe.train.epochs}}}"]
+    remedies = [] if model.is_probe_only else [f"train: {{epochs: {2 * recipe.train.epochs}}}"]
     if model.width:
         remedies.append(f"model: {{name: {model.name}, width: {2 * model.width}}}")
     if model.freeze != "none":

@@ -15,6 +15,7 @@ from spotsweep.spec.resolve import ResolvedRecipe
 from spotsweep.training.export import to_onnx
 from spotsweep.training.network import Network
 from spotsweep.training.optimizers import build_optimizers
+from spotsweep.training.probe import linear_classifier
 from spotsweep.training.regularize import WeightRegularizer
 
 USUAL_SIDES = (32, 64, 96, 128, 224, 256, 299)
@@ -31,6 +32,8 @@ def dry_run_recipe(recipe: ResolvedRecipe, shape: DataSpec, files: Path, *, expo
     WeightRegularizer(recipe.regularize, network.weights())
     if recipe.optimizer.full_matrix or is_file_reference(recipe.optimizer.name):
         build_optimizers(network, files, fused=False)
+    if recipe.model.is_probe_only:
+        linear_classifier(network)
     if export:
         try:
             to_onnx(network)

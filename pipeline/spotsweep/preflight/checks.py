@@ -1,17 +1,18 @@
 """Gathering the user's code and pretrained weights, and checking a sweep's models, before anything trains."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
 from spotsweep import __version__
 from spotsweep.data.cache import read_cached, write_cached
 from spotsweep.data.dataset import DataSummary
-from spotsweep.errors import BadInput, suggest
+from spotsweep.errors import BadInput, SweepError, first_line, suggest
 from spotsweep.filesystem import home
 from spotsweep.hashing import digest
 from spotsweep.preflight.dry_run import Launcher, dry_run, in_a_new_interpreter
 from spotsweep.preflight.user_code import imported_files
+from spotsweep.spec.backbones import SMALLEST_BACKBONE_SIDE, STARTER_BACKBONES
 from spotsweep.spec.data_spec import DataSpec
 from spotsweep.spec.recipe import BUILT_IN_MODELS, Model, Recipe
 from spotsweep.spec.references import bundle_path, is_file_reference
@@ -56,20 +57,35 @@ def _bundle(reference: str, section: str, base: Path) -> dict[str, bytes]:
     return files
 
 
-def pretrained_weights(spec: Spec) -> dict[str, bytes]:
-    """Return the pretrained models' weights, by their names under `files/`. Each is downloaded only once."""
-    models = {recipe.model.name: recipe.model for recipe in spec.corners if recipe.model.is_pretrained}
-    weights = {}
-    for model in models.values():
-        name = bundle_path(model.name)
-        file = home("cache", "weights", "timm") / name.removeprefix("timm/")
-        if (contents := read_cached(file)) is None:
-            from spotsweep.training.model_loading import download_timm_weights
+def pretrained_weights(spec: Spec, warn: Callable[[str], None]) -> dict[str, bytes]:
+    """Return the pretrained models' weights, by their names under `files/`.
 
-            contents = download_timm_weights(str(model.timm_name))
-            write_cached(file, contents, room=MAX_CACHED_WEIGHTS)
-        weights[name] = contents
+    With `search.probe_backbones`, the sweep goes on without those that cannot be downloaded.
+    """
+    weights = {}
+    for name in dict.fromkeys(recipe.model.name for recipe in spec.corners if recipe.model.is_pretrained):
+        try:
+            weights[bundle_path(name)] = _cached_weights(name)
+        except SweepError as error:
+            if isinstance(error, BadInput) or not spec.backbones:
+                raise
+            warn(f"{first_line(error)}\nThe sweep goes on without that backbone.")
+    if spec.backbones and not weights:
+        raise SweepError(
+            "No backbone could be downloaded. Check the connection to huggingface.co, or train from scratch with a "
+            "sweep file that has model: {name: cnn}."
+        )
     return weights
+
+
+def _cached_weights(name: str) -> bytes:
+    file = home("cache", "weights", "timm") / bundle_path(name).removeprefix("timm/")
+    if (contents := read_cached(file)) is None:
+        from spotsweep.training.model_loading import download_timm_weights
+
+        contents = download_timm_weights(name.removeprefix("timm/"))
+        write_cached(file, contents, room=MAX_CACHED_WEIGHTS)
+    return contents
 
 
 def dry_run_models(
@@ -101,10 +117,16 @@ def dry_run_models(
 
 def _needs_dry_run(recipe: Recipe, shape: DataSpec) -> bool:
     """Return whether a recipe could fail to build or export. Skipping the others spares importing torch."""
-    if recipe.model.name not in BUILT_IN_MODELS or _may_be_large(recipe.model, shape):
+    if not _is_known_to_export(recipe.model, shape):
         return True
     has_rare_setting = _named_layers(recipe) or recipe.optimizer.full_matrix or recipe.train.batch_size == 1
     return bool(has_rare_setting or _has_user_code(recipe))
+
+
+def _is_known_to_export(model: Model, shape: DataSpec) -> bool:
+    if model.name in STARTER_BACKBONES:
+        return not model.args and min(shape.size) >= SMALLEST_BACKBONE_SIDE
+    return model.name in BUILT_IN_MODELS and not _may_be_large(model, shape)
 
 
 def _may_be_large(model: Model, shape: DataSpec) -> bool:
@@ -149,6 +171,7 @@ def _build_settings(recipe: Recipe) -> dict[str, object]:
         "batch_of_one": recipe.train.batch_size == 1,
         "full_matrix": optimizer.full_matrix,
         "own_optimizer": is_file_reference(optimizer.name) and optimizer.name,
+        "drops_paths": bool(regularize.drop_path),
         "disturbs_layers": bool(regularize.dropout or regularize.hidden_noise),
     }
 

@@ -2,63 +2,50 @@
 
 import io
 import json
-import platform
-import shutil
 import sys
+from collections import Counter
 from collections.abc import Sequence
 
+import joblib
+import numpy as np
 from ruamel.yaml import YAML
 
 from spotsweep.data.listing import Listing
-from spotsweep.data.prepare import PRETRAINED_SIDE, SCRATCH_SIDE, typical_size
+from spotsweep.data.prepare import SCRATCH_SIDE, typical_size
+from spotsweep.spec.backbones import SMALLEST_BACKBONE_SIDE, STARTER_BACKBONES
+from spotsweep.spec.config import Data
 from spotsweep.spec.load import with_overrides
 
-FEW_IMAGES = 10_000
-SMALLEST_PHOTO = 32  # Below this side, a pretrained network has nothing to recognise.
+FEW_IMAGES = 10_000  # Small images are trained on from scratch if there are more.
+SMALLEST_PHOTO = 24  # Below this side, a pretrained network has nothing to recognise.
+SMALL_VALIDATION = 200  # With fewer validation images, trials are cross-validated.
+BACKBONE_SECONDS = 130  # On a CPU, a backbone that would take longer is left out, unless it is one of the two quickest.
+FLOAT32_COST = 3  # Test images run in float32, which takes this many times as long.
 
-FROZEN = """\
-data:
-  source: {source}
-  image_size: {side}
+PRETRAINED = """\
 model:
-  name: timm/resnet18.a1_in1k
-  freeze: backbone                # Only the classifier trains, which is quick on a CPU. On a GPU, try none.
-optimizer:
-  lr: {{log: [1e-4, 3e-3]}}
-augment:
-  flip: true                      # Turn it off if a mirror image is another class.
-regularize:
-  dropout: {{choice: [0, 0.2, 0.4]}}
-  label_smoothing: {{choice: [0, 0.1]}}
-train:
-  epochs: 30
-  patience: 10
+  name:
+    choice:
+{backbones}
 search:
-  trials: 12
-"""
-FINE_TUNED = """\
-data:
-  source: {source}
-  image_size: {side}
-model:
-  name: timm/resnet50.a1_in1k
-optimizer:
-  lr: {{log: [1e-4, 1e-3]}}
+  probe_backbones: true           # Fit a linear probe on each backbone. The weaker ones are dropped on a subsample.
+  fine_tune: auto                 # With a GPU or on AWS, then fine-tune the best one with the settings below.
+  trials: 8
+{folds}optimizer:
+  lr: {{log: [3e-5, 2e-4]}}
+  weight_decay: {{log: [0.01, 0.2]}}
 augment:
-  flip: true                      # Turn it off if a mirror image is another class.
-  shift: 0.1
-  zoom: {{uniform: [0, 0.3]}}
+  flip: {{choice: [false, true]}}   # The sweep finds out whether a mirror image is the same class.
+  crop: {{uniform: [0.5, 0.95]}}
   brightness: 0.2
 regularize:
+  drop_path: {{choice: [0, 0.1]}}
   label_smoothing: 0.1
 train:
   epochs: 12
-search:
-  trials: 8
 """
+FOLDS = "  folds: 5                        # The validation split alone is too small to tell the trials apart.\n"
 FROM_SCRATCH = """\
-data:
-  source: {source}
 model:
   name: cnn
   width: {width}
@@ -75,40 +62,56 @@ train:
   epochs: {epochs}
 search:
   trials: 8
-"""
+{folds}"""
 HEADER = """\
 # Written by `spotsweep init`. Any setting of a trial can be a value, or swept as
 # {choice: [a, b]}, {uniform: [a, b]}, {log: [a, b]} or {int: [a, b]}.
 """
 
 
-def has_gpu() -> bool:
-    """Guesses whether there is a GPU, without the seconds that importing torch takes."""
-    return bool(shutil.which("nvidia-smi")) or (sys.platform == "darwin" and platform.machine() == "arm64")
-
-
-def starter(listing: Listing, source: str, name: str, gpu: bool, overrides: Sequence[str] = ()) -> str:
-    """Returns a sweep file that spells out how the data was read, with the `key=value` overrides written in."""
-    side = max(typical_size(listing.items))
-    count = len(listing.items)
-    if side > SCRATCH_SIDE or (side >= SMALLEST_PHOTO and count < FEW_IMAGES):
-        template = FINE_TUNED if gpu else FROZEN
-    else:
-        template = FROM_SCRATCH
-    body = template.format(
-        source=json.dumps(source, ensure_ascii=False),
-        side=PRETRAINED_SIDE if side > SCRATCH_SIDE else 128,
-        width=32 if gpu else 16,
-        epochs=20 if gpu or count < FEW_IMAGES else 6,
-    )
-    text = f"name: {json.dumps(name, ensure_ascii=False)}\n{body}"
-    detected = [f"data.{key}={json.dumps(value, ensure_ascii=False)}" for key, value in listing.settings.items()]
+def starter(listing: Listing, data: Data, name: str, gpu: bool, overrides: Sequence[str] = ()) -> str:
+    """Return a sweep file that spells out how the data was read, with the `key=value` overrides written in."""
+    head = f"name: {_quoted(name)}\ndata:\n  source: {_quoted(data.source)}\n"
+    detected = [f"data.{key}={_quoted(value)}" for key, value in listing.settings.items()]
     # What was detected comes last, since it already includes the overrides that it touches.
-    return HEADER + _edited(text, [*overrides, *detected])
+    return HEADER + _edited(head + training_sections(listing, data, gpu), [*overrides, *detected])
+
+
+def training_sections(listing: Listing, data: Data, gpu: bool) -> str:
+    """Return the sections of a sweep file that say what to train, as YAML."""
+    count = len(listing.items)
+    folds = FOLDS if _split_size(listing, "val", data.val_fraction) < SMALL_VALIDATION else ""
+    if suits_pretrained(listing, data):
+        backbones = _affordable_backbones(count, _split_size(listing, "test", data.test_fraction), gpu)
+        return PRETRAINED.format(backbones="\n".join(f"      - {name}" for name in backbones), folds=folds)
+    return FROM_SCRATCH.format(width=32 if gpu else 16, epochs=20 if gpu or count < FEW_IMAGES else 6, folds=folds)
+
+
+def suits_pretrained(listing: Listing, data: Data) -> bool:
+    if data.image_size and np.min(data.image_size) < SMALLEST_BACKBONE_SIDE:
+        return False
+    side = max(typical_size(listing.items))
+    return side > SCRATCH_SIDE or (side >= SMALLEST_PHOTO and len(listing.items) < FEW_IMAGES)
+
+
+def _split_size(listing: Listing, split: str, fraction: float) -> float:
+    """Return about how many images a held-out split will have."""
+    sizes = Counter(item.split for item in listing.items)
+    return sizes[split] or fraction * (sizes[None] + sizes["train"])
+
+
+def _affordable_backbones(images: int, test_images: float, gpu: bool) -> list[str]:
+    passes = images + (FLOAT32_COST - 1) * test_images
+    affordable = max(BACKBONE_SECONDS * joblib.cpu_count() / passes, sorted(STARTER_BACKBONES.values())[1])
+    return [name for name, seconds in STARTER_BACKBONES.items() if gpu or seconds <= affordable]
+
+
+def _quoted(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _edited(text: str, overrides: Sequence[str]) -> str:
-    """Sets keys in a sweep file's text, and keeps its comments."""
+    """Set keys in a sweep file's text, and keep its comments."""
     yaml = YAML()
     yaml.preserve_quotes = True
     yaml.width = sys.maxsize

@@ -88,6 +88,8 @@ class Scorer:
         """Return the bias that keeps the bounded class's error rate within the operating point's bound."""
         bounded_class, max_error, min_images = self.objective.guarantee()
         margins = (val_logits[:, bounded_class] - val_logits[:, 1 - bounded_class])[self.val_labels == bounded_class]
+        if not len(margins):  # As in a fold that has no image of a rare class.
+            return np.zeros(2)
         # The search favours lucky thresholds, so the served one is set on other images.
         if len(margins) >= 2 * min_images:
             margins = margins[1::2] if for_selection else margins[::2]

@@ -63,6 +63,8 @@ def score(metric: str, labels: np.ndarray, logits: np.ndarray, decisions: np.nda
     rates = ConfusionCounts.of(labels, decisions, logits.shape[1]).rates()
     if metric == "balanced_accuracy":
         return defined_mean(rates["recall"])
+    if metric == "macro_f1":
+        return defined_mean(rates["f1"])
     return defined_mean(rates[metric]) if positive is None else float(rates[metric][positive])
 
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from spotsweep.data.dataset import DataSummary
 from spotsweep.errors import BadInput, suggest
 from spotsweep.spec.config import Config
+from spotsweep.spec.resolve import DEFAULTS_VERSION
 
 RISK = 0.05  # The accepted chance that an operating point misses its target.
 
@@ -19,16 +20,18 @@ class Objective(BaseModel):
     positive: int | None
     max_fpr: float | None = None
     min_recall: float | None = None
+    is_cross_validated: bool = False
 
     @classmethod
-    def of(cls, config: Config, data: DataSummary) -> Self:
+    def of(cls, config: Config, data: DataSummary, defaults: int = DEFAULTS_VERSION) -> Self:
         """Return the objective that a sweep file asks for on this data, or raise BadInput if the two do not fit."""
         _check_settings(config, data)
         return cls(
-            metric=_metric(config, data),
+            metric=_metric(config, data, defaults),
             positive=_positive_class(config, data),
             max_fpr=config.evaluate.max_fpr,
             min_recall=config.evaluate.min_recall,
+            is_cross_validated=bool(config.search.folds),
         )
 
     @property
@@ -57,7 +60,7 @@ class Objective(BaseModel):
         if not self.has_operating_point:
             return None
         bounded_class, _, min_images = self.guarantee()
-        have = data.counts["val"][bounded_class]
+        have = validation_counts(data, self.is_cross_validated)[bounded_class]
         if have >= 2 * min_images:
             return None
         target = f"min_recall {self.min_recall}" if self.min_recall else f"max_fpr {self.max_fpr}"
@@ -68,6 +71,13 @@ class Objective(BaseModel):
             f"{target} is less than 95% sure, because the images that set the threshold also choose the winner. "
             f"Keeping the two apart takes {2 * min_images} {count}."
         )
+
+
+def validation_counts(data: DataSummary, is_cross_validated: bool) -> list[int]:
+    """Return how many images of each class a trial is scored on."""
+    if is_cross_validated:
+        return [train + val for train, val in zip(data.counts["train"], data.counts["val"], strict=True)]
+    return data.counts["val"]
 
 
 def _check_settings(config: Config, data: DataSummary) -> None:
@@ -88,19 +98,23 @@ def _check_settings(config: Config, data: DataSummary) -> None:
             "search.metric: evaluate.max_fpr ranks trials by recall, and evaluate.min_recall by specificity. "
             "Remove the metric."
         )
-    val_classes = sum(count > 0 for count in data.counts["val"])
+    val_classes = sum(count > 0 for count in validation_counts(data, bool(config.search.folds)))
     if (has_operating_point or config.search.metric == "auc") and val_classes < 2:
         raise BadInput("data.source: this objective needs two classes in the validation split. Add images.")
 
 
-def _metric(config: Config, data: DataSummary) -> str:
+def _metric(config: Config, data: DataSummary, defaults: int) -> str:
     if config.evaluate.max_fpr:
         return "recall"
     if config.evaluate.min_recall:
         return "specificity"
     if config.search.metric:
         return config.search.metric
-    return "balanced_accuracy" if data.is_imbalanced else "accuracy"
+    if not data.is_imbalanced:
+        return "accuracy"
+    if defaults == 1:
+        return "balanced_accuracy"
+    return "macro_f1" if len(data.classes) == 2 else "f1"  # With more than two classes, `f1` is their mean.
 
 
 def _positive_class(config: Config, data: DataSummary) -> int | None:

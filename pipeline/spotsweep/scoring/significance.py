@@ -53,13 +53,16 @@ def paired_test(
 ) -> PairedTest:
     """Test two models on the same images. If they are equally good, a group of images is as likely to favour either."""
     first, second = models
+    shown_metric = metric
+    if metric == "macro_f1":  # Which is the F1 of a task with no positive class.
+        metric, positive = "f1", None
     _, group_indices = np.unique(groups, return_inverse=True)
     group_gains = np.bincount(group_indices, gains(metric, labels, first, second, positive))
     second_penalty = _penalty(metric, labels, groups, first, second)
     first_penalty = _penalty(metric, labels, groups, second, first)
     leader_penalty = second_penalty if group_gains.sum() > 0 else first_penalty
     return PairedTest(
-        metric,
+        shown_metric,
         len(labels),
         scores=(_score(metric, labels, first, positive), _score(metric, labels, second, positive)),
         p_better=_p_value(np.append(group_gains, -second_penalty)),

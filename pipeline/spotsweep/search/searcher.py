@@ -69,7 +69,7 @@ class Searcher:
         TPE and GP need the results of their random trials, and of at least half of all the earlier trials.
         """
         plan = self._spec.plan
-        earlier = number // len(self._spec.groups)
+        earlier = (number - len(self._spec.backbones)) // len(self._spec.groups)
         is_modelled = self._spec.config.search.strategy in ("tpe", "gp") and plan[number].grid_index is None
         if not is_modelled or earlier < RANDOM_TRIALS:
             return True

@@ -19,7 +19,7 @@ Name = Annotated[str, AfterValidator(lambda text: unicodedata.normalize("NFC", t
 Globs = Annotated[list[str], BeforeValidator(lambda globs: [globs] if isinstance(globs, str) else globs)]
 Side = Annotated[int, Field(ge=4, le=1024)]
 Share = Annotated[float, Field(gt=0, lt=1)]
-Metric = Literal["accuracy", "balanced_accuracy", "f1", "auc", "loss"]
+Metric = Literal["accuracy", "balanced_accuracy", "f1", "macro_f1", "auc", "loss"]
 
 
 class Data(Section):
@@ -117,11 +117,23 @@ class Search(Section):
     )
     metric: Metric | None = setting(
         None,
-        "The validation metric that ranks epochs and trials. By default `accuracy`, or `balanced_accuracy` when one "
-        "class has 3 times the images of another.",
+        "The validation metric that ranks epochs and trials. By default `accuracy`, or macro F1 when one class has 3 "
+        "times the images of another.",
     )
     repeats: Count = setting(
         1, "Train each trial with this many seeds, and score it by the mean. All trials use the same seeds.", le=100
+    )
+    folds: Annotated[int, Field(ge=2, le=20)] | None = setting(
+        None,
+        "Score each trial by cross-validation with this many folds, over the training and validation images together.",
+    )
+    probe_backbones: bool = setting(
+        False,
+        "Begin with a linear probe on each pretrained model that `model.name` offers. The trials that follow "
+        "fine-tune the best of them, and `trials` counts only those.",
+    )
+    fine_tune: bool | Literal["auto"] = setting(
+        "auto", "Whether fine-tuning follows `probe_backbones`. With `auto` it does on a GPU and on AWS."
     )
     compare: str | None = setting(
         None,
@@ -171,6 +183,12 @@ class Evaluate(Section):
     bagging: Annotated[int, Field(ge=2, le=100)] | None = setting(
         None,
         "Serve an ensemble of this many networks, each trained with the winner's settings on a bootstrap resample.",
+    )
+
+    refit: bool | None = setting(
+        None,
+        "Train the winner again on the training and validation images together, and serve that. By default it is on "
+        "with `search.folds`.",
     )
 
     @model_validator(mode="after")
@@ -259,6 +277,10 @@ class Config(Section):
     mlflow: Mlflow = Mlflow()
     schedule: Schedule = Schedule()
     notify: Notify = Notify()
+
+    @property
+    def refits(self) -> bool:
+        return bool(self.search.folds) if self.evaluate.refit is None else self.evaluate.refit
 
     @property
     def recipe(self) -> Recipe:

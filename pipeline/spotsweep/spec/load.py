@@ -33,7 +33,7 @@ def with_overrides(tree: Tree, overrides: Sequence[str]) -> Tree:
         if not equals:
             raise BadInput(f"--set {override}: write it as key=value.")
         is_glob = value.startswith("*")  # YAML would take it for an alias.
-        tree = _assign(tree, key.strip().split("."), value if is_glob else _parse(value))
+        tree = _assign(tree, key.strip().split("."), value if is_glob else parse_yaml(value))
     return tree
 
 
@@ -67,13 +67,13 @@ def _read(path: Path) -> Tree:
         raise BadInput("no such file. `spotsweep init DATA` writes one.")
     if path.stat().st_size > MAX_BYTES:
         raise BadInput(f"is larger than the {MAX_BYTES:,} bytes that a sweep file may have.")
-    tree = _parse(path.read_bytes()) or {}
+    tree = parse_yaml(path.read_bytes()) or {}
     if not isinstance(tree, dict):
         raise BadInput("is not a sweep file. The smallest one is `data: {source: digits}`.")
     return tree
 
 
-def _parse(text: bytes | str) -> Any:
+def parse_yaml(text: bytes | str) -> Any:
     try:
         document = YAML(typ="safe", pure=True).load(text)
         return _plain(document, allowance=iter(range(MAX_VALUES)))
@@ -120,3 +120,9 @@ def _assign(node: Any, keys: list[str], value: Any) -> Any:
         return value
     node = node if isinstance(node, dict) else {}
     return {**node, keys[0]: _assign(node.get(keys[0]), keys[1:], value)}
+
+
+def with_changes(tree: Tree, changes: Tree) -> Tree:
+    """Return a sweep file in which the keys of `changes` are set. Those of a section are set one by one."""
+    sections = {name: tree.get(name, {}) | keys for name, keys in changes.items() if isinstance(keys, dict)}
+    return tree | changes | sections

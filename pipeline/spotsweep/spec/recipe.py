@@ -31,7 +31,9 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
 
 class Model(Section):
     name: str = setting(
-        "cnn", "The architecture: `mlp`, `cnn`, `resnet9`, `timm/<name>`, or your own function as `my_net.py:build`."
+        "cnn",
+        "The architecture: `mlp`, `cnn`, `resnet9`, `timm/<name>`, or your own function as `my_net.py:build`. A file "
+        "that says nothing about training gets pretrained backbones for photos.",
     )
     depth: Annotated[int, Field(ge=1, le=32)] | None = setting(
         None,
@@ -52,6 +54,11 @@ class Model(Section):
     freeze: Literal["none", "backbone"] = setting(
         "none", "`backbone` freezes a pretrained model, and trains only its classifier."
     )
+    probe: bool | None = setting(
+        None,
+        "Fit a pretrained model's classifier as a linear probe, on the backbone's features. Fine-tuning starts from "
+        "that by default. With `freeze: backbone`, `true` makes the probe all the training.",
+    )
     args: dict[str, Any] = setting({}, "Keyword arguments for your own model's function, or for `timm.create_model`.")
 
     @property
@@ -61,6 +68,15 @@ class Model(Section):
     @property
     def is_pretrained(self) -> bool:
         return self.timm_name is not None and self.pretrained is not False
+
+    @property
+    def is_probe_only(self) -> bool:
+        return bool(self.probe) and self.freeze == "backbone"
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        """The settings that decide the network's layers."""
+        return self.model_dump(exclude={"pretrained", "freeze", "probe"}, exclude_defaults=True) | {"name": self.name}
 
     @model_validator(mode="after")
     def _can_honour_its_settings(self) -> Self:
@@ -77,6 +93,8 @@ class Model(Section):
             refuse("pretrained", f"{self.name} has no pretrained weights. Remove it, or use a timm/ model.")
         if self.freeze != "none" and not self.is_pretrained:
             refuse("freeze", "only a pretrained timm/ model has a backbone to freeze. Remove it.")
+        if self.probe and not self.is_pretrained:
+            refuse("probe", "only a pretrained timm/ model has features to probe. Remove it.")
         return self
 
 
@@ -88,8 +106,8 @@ class Optimizer(Section):
     )
     lr: Positive | None = setting(
         None,
-        "The peak learning rate. Each optimizer has its own default. A pretrained model's new classifier gets 10 "
-        "times this rate.",
+        "The peak learning rate. Its default suits the optimizer, and a pretrained model's family. Without layer "
+        "decay, a pretrained model's classifier gets 10 times this rate.",
     )
     momentum: Annotated[float, Field(gt=0, lt=1)] | None = setting(
         None,
@@ -104,6 +122,12 @@ class Optimizer(Section):
         "Weight decay, which spares biases and normalisation layers. It is decoupled in `adamw` (0.01) and `muon` "
         "(0), and added to the gradient in the others (0).",
     )
+    layer_decay: Annotated[float, Field(gt=0, le=1)] | None = setting(
+        None,
+        "Layer-wise learning rate decay for a timm model: each layer's rate is this factor times that of the layer "
+        "after it. By default 0.75 for a pretrained vision transformer, and otherwise 1, which turns it off.",
+    )
+    clip_norm: Positive | None = setting(None, "Scale the gradients down whenever their total L2 norm exceeds this.")
     full_matrix: bool = setting(
         False, "Use the full-matrix form of `adagrad` or `rmsprop`. The model may train at most 2,000 parameters."
     )
@@ -133,6 +157,10 @@ class Optimizer(Section):
 class Augment(Section):
     flip: bool = setting(False, "Flip half of the training images left to right.")
     vflip: bool = setting(False, "Flip half of the training images top to bottom.")
+    crop: bool | Annotated[float, Field(gt=0, le=1)] = setting(
+        False,
+        "A random resized crop: the smallest share of an image's area that a crop may have. `true` is timm's 0.08.",
+    )
     shift: Fraction = setting(
         0.0, "The largest random translation, as a fraction of the image's side. It is rounded to whole pixels."
     )
@@ -174,6 +202,9 @@ class Regularize(Section):
         "bernoulli",
         "The kind of dropout. `gaussian` multiplies by noise with a mean of 1 and the same variance as ordinary "
         "dropout.",
+    )
+    drop_path: Fraction = setting(
+        0.0, "Stochastic depth for a timm model: the probability of skipping its last block. Earlier blocks get less."
     )
     label_smoothing: Fraction = setting(
         0.0, "Label smoothing: the share of each target's probability that is spread evenly over all classes."
@@ -227,3 +258,6 @@ class Recipe(Section):
     regularize: Regularize = Regularize()
     train: Train = Train()
     balance: Balance = "none"
+
+    def with_model(self, **changes: Any) -> Self:
+        return self.model_copy(update={"model": self.model.model_copy(update=changes)})

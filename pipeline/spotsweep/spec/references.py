@@ -37,7 +37,7 @@ def relocated(tree: dict[str, Any]) -> dict[str, Any]:
             return f"files/{bundle_path(node)}:{function}"
         return node
 
-    return tree | {section: move(tree[section]) for section in ("model", "optimizer")}
+    return tree | {section: move(tree[section]) for section in ("model", "optimizer") if section in tree}
 
 
 def locate(source: str, base: Path) -> str:

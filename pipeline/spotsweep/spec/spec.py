@@ -14,6 +14,7 @@ from spotsweep.errors import BadInput, suggest
 from spotsweep.hashing import stable_seed
 from spotsweep.spec import space
 from spotsweep.spec.config import MAX_TRIALS, SWEEPABLE, Config
+from spotsweep.spec.recipe import Recipe
 
 # These settings may change between the runs of one sweep.
 CHANGEABLE = (
@@ -32,11 +33,13 @@ CHANGEABLE = (
     "train.device",
     "train.cuda_graph",
     "search.trials",
+    "search.fine_tune",
     "search.workers",
     "search.threads",
     "search.max_minutes",
     "search.stall_minutes",
 )
+TRAINING_SECTIONS = ("model", "optimizer", "augment", "regularize")
 DEFAULT_TRIALS = 20
 MAX_GRID = 100_000
 CORNERS_CHECKED = 300
@@ -56,8 +59,8 @@ class Spec:
     """A spec validates a sweep file, and holds its fixed settings, its search space and its plan of trials."""
 
     def __init__(self, tree: Tree) -> None:
-        self._written: Tree = {key: {} if value is None else value for key, value in tree.items()}
-        self.space: Tree = space.parse(self._written)
+        self.given: Tree = {key: {} if value is None else value for key, value in tree.items()}
+        self.space: Tree = space.parse(self.given)
         self.swept = list(dict.fromkeys(key for key, _ in space.axes(self.space)))
         for key in self.swept:
             if key == "train.device" or not space.is_under(key, *SWEEPABLE):
@@ -65,8 +68,12 @@ class Spec:
         # The settings that cannot be swept are the same at every point; read them here.
         self.config, *others = (validate(point) for point in self._corners())
         self.corners = [config.recipe for config in (self.config, *others)]
+        self._refuse_ignored_settings()
+        self.backbones = self._backbones()  # Those of `search.probe_backbones`. Their probes are the first trials.
         self.groups = self._groups()
-        self.plan = self._plan()
+        self.plan = [PlannedTrial(0, None) for _ in self.backbones]
+        if not self.backbones or self.config.search.fine_tune:
+            self.plan += self._plan()
 
     @cached_property
     def tree(self) -> Tree:
@@ -75,9 +82,9 @@ class Spec:
         for key in self.swept:
             section, *rest = key.split(".")
             if section in self.swept:
-                resolved[section] = self._written[section]
+                resolved[section] = self.given[section]
             else:
-                resolved[section][rest[0]] = self._written[section][rest[0]]
+                resolved[section][rest[0]] = self.given[section][rest[0]]
         return resolved
 
     @property
@@ -91,6 +98,26 @@ class Spec:
     def allows_graphs(self) -> bool:
         """CUDA graphs are allowed until `train.cuda_graph` is turned off, even for trials that began with it on."""
         return any(recipe.train.cuda_graph for recipe in self.corners)
+
+    @property
+    def is_minimal(self) -> bool:
+        """Whether the file says nothing about what to train, or how."""
+        says_how = any(self.given.get(section) for section in TRAINING_SECTIONS)
+        return not (says_how or self.given.get("train", {}).keys() - {"device"} or self.swept)
+
+    def is_probe(self, number: int) -> bool:
+        """Whether a trial is the probe of one of the `backbones`."""
+        return number < len(self.backbones)
+
+    def probe_recipe(self, number: int) -> Recipe:
+        balance = "none" if "data.balance" in self.swept else self.config.data.balance
+        recipe = Recipe(model=self.config.model, train=self.config.train, balance=balance)
+        return recipe.with_model(name=self.backbones[number], freeze="backbone", probe=True)
+
+    def networks(self, recipe: Recipe) -> int:
+        """Return how many networks a trial trains. A probe does not depend on its seed, so it is not repeated."""
+        search = self.config.search
+        return (search.folds or 1) * (1 if recipe.model.is_probe_only else search.repeats)
 
     def params(self, point: Tree) -> dict[str, Any]:
         """Return the values that a point gives to the swept keys."""
@@ -112,8 +139,38 @@ class Spec:
                 point[key] = space.nth(sections[key], corner)
             yield point
 
+    def _refuse_ignored_settings(self) -> None:
+        """Refuse the settings that have no effect on a model. A section cannot do that, since it sees no other."""
+        for recipe in self.corners:
+            timm_only = {
+                "optimizer.layer_decay": recipe.optimizer.layer_decay,
+                "regularize.drop_path": recipe.regularize.drop_path,
+            }
+            for key in filter(timm_only.get, timm_only):
+                if other := next((each.model for each in self.corners if not each.model.timm_name), None):
+                    raise BadInput(f"{key}: needs a timm/ model, and the sweep has {other.name}. Remove it.")
+        if all(recipe.model.is_probe_only for recipe in self.corners):
+            for section in ("optimizer", "augment", "regularize"):
+                if any(getattr(recipe, section) != getattr(Recipe(), section) for recipe in self.corners):
+                    raise BadInput(f"{section}: has no effect on a linear probe. Remove it, or model.probe.")
+
+    def _backbones(self) -> list[str]:
+        if not self.config.search.probe_backbones:
+            return []
+        if self.config.search.compare:
+            raise BadInput("search.compare: cannot be used with search.probe_backbones. Remove one of them.")
+        sweeps_more = any(space.is_under(key, "model") and key != "model.name" for key in self.swept)
+        if sweeps_more or not all(recipe.model.is_pretrained for recipe in self.corners):
+            raise BadInput(
+                "search.probe_backbones: needs pretrained models, as in model: {name: {choice: [timm/a, timm/b]}}, "
+                "and no other swept key under model."
+            )
+        return list(dict.fromkeys(recipe.model.name for recipe in self.corners))
+
     def _groups(self) -> list[tuple[Any, Tree]]:
         """Return each value of `search.compare` with its subspace. Without it, the whole space is one group."""
+        if self.backbones:  # The name is not searched: each trial gets that of the best probe.
+            return [(None, space.split(self.space, ["model", "name"])[self.backbones[0]])]
         if (key := self.config.search.compare) is None:
             return [(None, self.space)]
         groups = space.split(self.space, key.split("."))

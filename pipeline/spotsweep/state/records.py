@@ -24,6 +24,7 @@ class SweepMetadata(BaseModel):
     files: dict[str, str]  # The checksum of each of the user's files.
     data: DataSummary
     objective: Objective
+    defaults: int = 1  # The version of the defaults that the sweep began with.
 
 
 class Epoch(BaseModel):
@@ -51,6 +52,7 @@ class Trial(BaseModel):
     state: TrialState = "running"
     curves: list[list[Epoch]] = []  # One for each repeat that has begun.
     best_epochs: list[int] = Field(default=[], alias="kept")  # An index for each repeat that has ended.
+    screening: Epoch | None = None  # How a probe of `search.probe_backbones` did on a subsample.
     score: float | None = None  # That of the best epoch so far, averaged over the repeats. Likewise val_loss.
     val_loss: float | None = None
     weights_sha256: str | None = None
@@ -72,6 +74,7 @@ class FinalKind(StrEnum):
     WINNER = "winner"  # The best trial's own weights.
     ENSEMBLE_MEMBER = "member"  # Its recipe on a bootstrap resample, for `evaluate.bagging`.
     RETRAIN = "rival"  # A group's best recipe on a fresh seed, for `search.compare`.
+    PROFILE = "profile"  # Another architecture that was tried. Only its size and speed are measured.
 
 
 class Final(BaseModel):
@@ -80,11 +83,21 @@ class Final(BaseModel):
     kind: FinalKind
     index: int
     trial: Trial
+    refit: bool = False  # Whether it trains on the validation images too.
 
     @property
     def name(self) -> str:
         checksum = str(self.trial.weights_sha256)[:12]
-        return f"{self.kind}-{self.index}-{self.trial.number}-{checksum}"
+        name = f"{self.kind}-{self.index}-{self.trial.number}-{checksum}"
+        return f"{name}-refit" if self.refit else name
+
+
+class Profile(BaseModel):
+    """The size and speed of an exported network."""
+
+    parameters: int
+    file_bytes: int
+    latency_ms: float  # For one image, on one CPU thread, under ONNX Runtime.
 
 
 class FinalOutcome(BaseModel):
@@ -94,3 +107,4 @@ class FinalOutcome(BaseModel):
     error: str | None = None  # Why it could not be tested.
     export_error: str | None = None  # Why it could not be exported, though it was tested.
     curvature: dict[str, float | None] = {}
+    profile: Profile | None = None

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from spotsweep.data.dataset import DataCounts
-from spotsweep.state.records import Trial, TrialState
+from spotsweep.state.records import Profile, Trial, TrialState
 
 Status = Literal["finished", "budget", "cancelled", "failed", "stopped"]
 Scores = dict[str, float | None]  # A score that is undefined is None.
@@ -56,6 +56,15 @@ class Winner(BestTrial):
     export_error: str | None
     overtaken_by: int | None = None
     without_leaks: ScoresWithoutLeaks | None = None
+    profile: Profile | None = None  # Of the served model: for an ensemble, of all its members together.
+
+
+class Architecture(Profile):
+    """An architecture that was tried, with the number and validation score of its best trial."""
+
+    model: dict[str, Any]
+    trial: int
+    score: float | None
 
 
 class ServedModel(BaseModel):
@@ -97,6 +106,7 @@ class SweepResult(BaseModel):
     data: DataCounts
     trials: list[TrialSummary]
     best: Winner | BestTrial | None = Field(union_mode="left_to_right")
+    architectures: list[Architecture] = []
     mlflow: MlflowLinks | None = None
     cloud: Spending | None = None
     model: ServedModel | None = None

@@ -17,7 +17,7 @@ from spotsweep.errors import BadInput
 from spotsweep.formatting import counted
 from spotsweep.scoring.objective import Objective
 from spotsweep.spec.recipe import Recipe
-from spotsweep.spec.resolve import ResolvedRecipe, resolve
+from spotsweep.spec.resolve import DEFAULTS_VERSION, ResolvedRecipe, resolve
 from spotsweep.spec.spec import Spec
 from spotsweep.state import keys
 from spotsweep.state.cancel import is_cancelled, request_cancel
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from spotsweep.data.prepare import PreparedData
 
 RETRAIN_SEEDS = 3
+MAX_ARCHITECTURES = 8  # The best ones get their size and speed measured.
 RUNNERS_UP = 5  # The report compares so many trials with the winner.
 
 
@@ -55,6 +56,18 @@ def _read_metadata(store: Store) -> SweepMetadata:
     raise BadInput(f"{store.url}/{keys.METADATA} is damaged, or spotsweep did not write it.")
 
 
+def _next_probe_task(numbers: list[int], trials: dict[int, Trial]) -> dict[str, int | Final]:
+    """Probes run one at a time, with the whole machine. All are screened first, and then the best go first."""
+    losses = {}
+    for number in numbers:
+        screening = trials[number].screening if number in trials else None
+        if screening is None:
+            return {f"screening-{number}": number}
+        losses[number] = screening.val_loss
+    best = min(numbers, key=losses.__getitem__)
+    return {f"trial-{best}": best}
+
+
 class Sweep:
     """This class reads and writes a sweep that has begun. Any number of processes can have the same one open."""
 
@@ -67,7 +80,9 @@ class Sweep:
         self._cached_trials = {key: (version, self._parse_trial(record)) for key, (version, record) in summary.items()}
 
     @classmethod
-    def begin(cls, store: Store, spec: Spec, data: "PreparedData", code: dict[str, bytes]) -> Self:
+    def begin(
+        cls, store: Store, spec: Spec, data: "PreparedData", code: dict[str, bytes], defaults: int = DEFAULTS_VERSION
+    ) -> Self:
         """Start a sweep, or reopen the same one. `code` holds the user's files."""
         metadata = SweepMetadata(
             id=uuid.uuid4().hex,
@@ -76,7 +91,8 @@ class Sweep:
             spec=spec.tree,
             files={name: hashlib.sha256(contents).hexdigest() for name, contents in code.items()},
             data=data.summary,
-            objective=Objective.of(spec.config, data.summary),
+            objective=Objective.of(spec.config, data.summary, defaults),
+            defaults=defaults,
         )
         if holds_sweep(store):
             earlier = cls(store)
@@ -115,9 +131,14 @@ class Sweep:
         """Return the user's files, by their keys."""
         return {keys.file(name): read(self.store, keys.file(name)) for name in self.metadata.files}
 
+    @property
+    def served_objective(self) -> Objective:
+        """The objective with the operating point that is now asked for, which may have changed since the search."""
+        return Objective.of(self.spec.config, self.metadata.data, self.metadata.defaults)
+
     def resolve(self, recipe: Recipe) -> ResolvedRecipe:
         """Return the recipe with the defaults that it gets on this sweep's data."""
-        return resolve(recipe, train_images=sum(self.metadata.data.counts["train"]))
+        return resolve(recipe, train_images=sum(self.metadata.data.counts["train"]), version=self.metadata.defaults)
 
     def _parse_trial(self, record: dict[str, Any]) -> Trial:
         """Parse a trial's record and resolve its recipe, which version 0.2 stored with its defaults left open."""
@@ -176,15 +197,43 @@ class Sweep:
         if not ranked:
             return []
         config = self.spec.config
-        finals = [Final(kind=FinalKind.WINNER, index=0, trial=ranked[0])]
+        finals = [Final(kind=FinalKind.WINNER, index=0, trial=ranked[0], refit=config.refits)]
         for index in range(config.evaluate.bagging or 0):
-            finals.append(Final(kind=FinalKind.ENSEMBLE_MEMBER, index=index, trial=ranked[0]))
+            finals.append(Final(kind=FinalKind.ENSEMBLE_MEMBER, index=index, trial=ranked[0], refit=config.refits))
         if config.search.compare:
             seeds = range(max(RETRAIN_SEEDS, config.search.repeats))
             best_by_group = {trial.group: trial for trial in reversed(ranked)}
             for _, best in sorted(best_by_group.items()):
                 finals += [Final(kind=FinalKind.RETRAIN, index=index, trial=best) for index in seeds]
+        if self.metadata.defaults > 1:  # An earlier sweep that had finished must stay finished.
+            others = self._best_of_each_architecture(trials)[1:]
+            finals += [Final(kind=FinalKind.PROFILE, index=0, trial=trial) for trial in others]
         return finals
+
+    def _best_of_each_architecture(self, trials: dict[int, Trial]) -> list[Trial]:
+        best: dict[str, Trial] = {}
+        for trial in self.ranked(trials, "complete") + self.ranked(trials, "pruned"):
+            best.setdefault(repr(trial.recipe.model.architecture), trial)
+            if len(best) == MAX_ARCHITECTURES:
+                break
+        return list(best.values())
+
+    def best_backbone(self) -> str | None:
+        """Return the name of the model whose probe has done best, with `search.probe_backbones`."""
+        if not self.spec.backbones:
+            return None
+        probes = {number: trial for number, trial in self.trials().items() if self.spec.is_probe(number)}
+        return next((trial.recipe.model.name for trial in self.ranked(probes, "complete")), None)
+
+    def is_probing(self) -> bool:
+        """Whether the probes of `search.probe_backbones` still keep the other trials waiting."""
+        return bool(self.spec.backbones) and any(map(self.spec.is_probe, self.unfinished(self.trials())))
+
+    def most_tasks_at_once(self) -> int:
+        """Return how many tasks can run side by side, now or once the probes are over."""
+        if self.is_probing():
+            return max(1, len(self.spec.plan) - len(self.spec.backbones))
+        return len(self.pending())
 
     def outcome(self, final: Final) -> FinalOutcome | None:
         data = self.store.get(keys.final_outcome(final.name))
@@ -197,7 +246,8 @@ class Sweep:
         """
         trials = self.trials()
         if not finals_only and (numbers := self.unfinished(trials)):
-            return {f"trial-{number}": number for number in numbers}
+            probes = list(filter(self.spec.is_probe, numbers))
+            return _next_probe_task(probes, trials) if probes else {f"trial-{number}": number for number in numbers}
         stored = self.store.list(keys.FINALS)
         return {final.name: final for final in self.finals(trials) if keys.final_outcome(final.name) not in stored}
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import PurePosixPath
@@ -68,6 +69,12 @@ class Mirror:
         parent = self._create_parent()
         self.run_id = parent.info.run_id
         self._open_parent(parent)
+
+    def log_to_trial(self, number: int, values: dict[str, Any]) -> None:
+        """Add metrics to a trial's run, unless it has them."""
+        run = self.client.get_run(self._children[number].info.run_id)
+        missing = {key: value for key, value in values.items() if key not in run.data.metrics}
+        self.client.log_batch(run.info.run_id, as_metrics(missing, time.time(), 0))
 
     def tag(self, run_id: str, **tags: object) -> None:
         """Set `spotsweep.` tags on a run, leaving out those with an empty value."""
@@ -156,8 +163,9 @@ class Mirror:
 
     def _metrics(self, trial: Trial) -> Iterator[Metric]:
         score_key = f"val_{self._sweep.metadata.objective.metric}"
-        for repeat, curve in enumerate(trial.curves):
-            prefix = f"repeat{repeat}/" if repeat else ""
+        for index, curve in enumerate(trial.curves):
+            repeat, fold = divmod(index, self._sweep.spec.config.search.folds or 1)
+            prefix = "".join(f"{name}{number}/" for name, number in (("repeat", repeat), ("fold", fold)) if number)
             for step, epoch in enumerate(curve, 1):
                 values = epoch.model_dump(include={"train_loss", "val_loss", "lr"}) | {score_key: epoch.val_score}
                 yield from as_metrics({prefix + key: value for key, value in values.items()}, epoch.time, step)
@@ -177,8 +185,9 @@ def _dataset(source: str, data_hash: str) -> Dataset:
 
 
 def _trial_params(trial: Trial) -> list[Param]:
-    values = flatten(trial.recipe.model_dump(exclude={"balance"}))
-    return _params(values | {"data.balance": trial.recipe.balance})
+    values = flatten(trial.recipe.settings())
+    values["data.balance"] = values.pop("balance")
+    return _params(values)
 
 
 def _params(values: dict[str, Any]) -> list[Param]:

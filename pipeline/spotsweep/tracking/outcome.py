@@ -8,6 +8,7 @@ from spotsweep.hashing import digest
 from spotsweep.spec.load import dump
 from spotsweep.state import keys
 from spotsweep.state.published import Files
+from spotsweep.state.records import Profile
 from spotsweep.state.result import MlflowLinks, SweepResult
 from spotsweep.state.sweep import Sweep
 from spotsweep.store import on_disk
@@ -71,6 +72,10 @@ def _log_scores(mirror: Mirror, result: SweepResult) -> None:
         test_scores = result.winner.test if result.winner else {}
         _log_metrics(mirror, {f"test_{name}": value for name, value in test_scores.items()} | {"score": best.score})
         mirror.tag(mirror.run_id, winner=f"{best.number} {describe(best.params)}")
+    if result.winner and result.winner.profile:
+        _log_metrics(mirror, dict(result.winner.profile))
+    for architecture in result.architectures:
+        mirror.log_to_trial(architecture.trial, architecture.model_dump(include=set(Profile.model_fields)))
 
 
 def _log_result(mirror: Mirror, result: SweepResult, newer_files: Files | None) -> None:

@@ -14,7 +14,6 @@ from spotsweep.data.listing import Item
 from spotsweep.errors import SweepError
 from spotsweep.evaluation.comparison import Comparison, Model, compare, task_difference
 from spotsweep.formatting import counted
-from spotsweep.scoring.objective import Objective
 from spotsweep.scoring.significance import CONFIDENCE, FEWEST_WINS, PairedTest
 from spotsweep.serving.classifier import Classifier
 from spotsweep.serving.predict import load_classifier
@@ -74,7 +73,7 @@ def _challenge(
             f"version {new.version} seems to be for another task, since {difference}. If so, give this sweep an "
             f"mlflow.model_name of its own and run it again. If it is meant to replace the champion, {by_hand}."
         )
-    comparison = compare(champion, challenger, items, Objective.of(config, sweep.metadata.data))
+    comparison = compare(champion, challenger, items, sweep.served_objective)
     return bool(comparison.test and comparison.test.is_better), _explain(comparison)
 
 

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from spotsweep.spec.recipe import Augment
 
+TIMM_CROP = 0.08  # The smallest share of the area in its random resized crop.
+
 AugmentParams = dict[str, np.ndarray]
 
 
@@ -25,7 +27,7 @@ def draw_params(augment: Augment, count: int, size: tuple[int, int], seed: int) 
         return stream(kind).uniform(-largest, largest, count) if largest else np.zeros(count)
 
     params = {kind: stream(kind).random(count) < 0.5 for kind in ("flip", "vflip") if getattr(augment, kind)}
-    if augment.shift or augment.rotate_deg or augment.shear_deg or augment.zoom:
+    if augment.shift or augment.rotate_deg or augment.shear_deg or augment.zoom or augment.crop:
         params["warp"] = warp_matrices(
             size,
             flip=params.pop("flip", np.zeros(count, bool)),
@@ -36,6 +38,9 @@ def draw_params(augment: Augment, count: int, size: tuple[int, int], seed: int) 
             shear_deg=uniform("shear", augment.shear_deg),
             scale=1 + uniform("zoom", augment.zoom),
         )
+    if augment.crop:
+        smallest_area = TIMM_CROP if augment.crop is True else augment.crop
+        params["warp"] = _within_crops(params["warp"], smallest_area, stream("crop"))
     for kind in ("brightness", "contrast", "saturation"):
         if largest := getattr(augment, kind):
             params[kind] = 1 + uniform(kind, largest)
@@ -73,6 +78,17 @@ def warp_matrices(
     offset = -(inverse * [shift_x, shift_y]).sum(1, keepdims=True)
     matrices = np.concatenate([inverse * half, offset], 1) / half[:, None]
     return np.ascontiguousarray(matrices.transpose(2, 0, 1))
+
+
+def _within_crops(warps: np.ndarray, smallest_area: float, random: np.random.Generator) -> np.ndarray:
+    """Make each warp act on a random crop, whose aspect ratio is within 4:3 of the image's."""
+    area = random.uniform(smallest_area, 1, len(warps))
+    aspect = (4 / 3) ** random.uniform(-1, 1, len(warps))
+    aspect = aspect.clip(area, 1 / area)  # So that the crop fits.
+    sides = np.sqrt([area * aspect, area / aspect]).T
+    cropped = warps * sides[:, :, None]
+    cropped[:, :, 2] += (1 - sides) * random.uniform(-1, 1, sides.shape)
+    return cropped
 
 
 def _draw_boxes(size: tuple[int, int], area: np.ndarray, aspect: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -19,9 +19,7 @@ def plan_epoch(
 ) -> tuple[np.ndarray, augment.AugmentParams]:
     """Return the order in which `rows` are visited, and each visit's label, weight and augmentation parameters."""
     random = np.random.default_rng(seed)
-    class_counts = np.bincount(labels[rows], minlength=shape.classes)
-    # The mean of these weights over the images is 1.
-    class_weights = len(rows) / (np.count_nonzero(class_counts) * class_counts.clip(min=1))
+    class_weights = balancing_weights(labels[rows], shape.classes)
     if recipe.balance == "oversample":
         order = random.choice(rows, len(rows), p=class_weights[labels[rows]] / len(rows))
     else:
@@ -33,6 +31,12 @@ def plan_epoch(
         replaced = random.random(len(order)) < recipe.regularize.label_noise
         params["label"] = np.where(replaced, random.integers(shape.classes, size=len(order)), params["label"])
     return order, params
+
+
+def balancing_weights(labels: np.ndarray, classes: int) -> np.ndarray:
+    """Return a weight for each class that gives all the same total. The mean weight of an image is 1."""
+    counts = np.bincount(labels, minlength=classes)
+    return len(labels) / (np.count_nonzero(counts) * counts.clip(min=1))
 
 
 class EpochPlan:

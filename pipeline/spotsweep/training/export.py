@@ -4,6 +4,8 @@ import io
 import math
 import os
 import re
+import statistics
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -14,10 +16,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from spotsweep.training.images import to_float
+from spotsweep.spec.data_spec import DataSpec
+from spotsweep.training.images import Images, to_float
 from spotsweep.training.network import Network
+from spotsweep.watchdog import heartbeat
 
 MAX_BYTES = 2**31
+MAX_TIMED_RUNS = 15
+MAX_TIMED_SECONDS = 0.3
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -70,8 +76,6 @@ def to_onnx(network: Network) -> bytes:
 
     This raises unless the export agrees with the network on another batch than the one that was traced.
     """
-    import onnxruntime
-
     size = sum(tensor.nbytes for tensor in network.parameters())
     if size >= MAX_BYTES:
         raise ValueError(f"its weights take {size / 2**30:.1f} GiB, and an ONNX file holds {MAX_BYTES / 2**30:g}")
@@ -82,13 +86,46 @@ def to_onnx(network: Network) -> bytes:
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         onnx = _trace(module, traced_batch)
         expected = module(torch.from_numpy(checked_batch)).numpy()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 4  # Fatal errors only.
-    (logits,) = onnxruntime.InferenceSession(onnx, options).run(None, {"pixels": checked_batch})
+    (logits,) = _session(onnx).run(None, {"pixels": checked_batch})
     if logits.shape != expected.shape or not np.allclose(logits, expected, atol=1e-3 * (1 + np.abs(expected).max())):
         raise RuntimeError("the export gives other logits than the model")
     return onnx
+
+
+def onnx_predictor(onnx: bytes) -> Callable[[Images, np.ndarray], Tensor]:
+    """Return a function that gives the export's logits for some rows of images that are on the CPU."""
+    session = _session(onnx, torch.get_num_threads())
+
+    def predict(images: Images, rows: np.ndarray) -> Tensor:
+        logits = []
+        for pixels in images.batches(rows, images.chunks(len(rows))):
+            logits += session.run(None, {"pixels": pixels.numpy()})
+            heartbeat()
+        return torch.from_numpy(np.concatenate(logits))
+
+    return predict
+
+
+def latency_ms(onnx: bytes, shape: DataSpec) -> float:
+    """Return the median time for one image on one thread. It is CPU time, so that other work does not add to it."""
+    session = _session(onnx)
+    image = {"pixels": np.zeros((1, *shape.size, shape.channels), np.uint8)}
+    session.run(None, image)
+    seconds: list[float] = []
+    while len(seconds) < MAX_TIMED_RUNS and sum(seconds) < MAX_TIMED_SECONDS:
+        began = time.thread_time()
+        session.run(None, image)
+        seconds.append(time.thread_time() - began)
+    return float(f"{1000 * statistics.median(seconds):.3g}")
+
+
+def _session(onnx: bytes, threads: int = 1) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # Fatal errors only.
+    return onnxruntime.InferenceSession(onnx, options)
 
 
 def _trace(module: FromPixels, pixels: np.ndarray) -> bytes:

@@ -1,7 +1,7 @@
-"""A frozen backbone's features, computed once for all the trials and workers on a machine."""
+"""A pretrained backbone's features, computed once for all the trials and workers on a machine."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ from spotsweep.hashing import digest
 from spotsweep.spec.recipe import Augment
 from spotsweep.store import FolderStore
 from spotsweep.training.augment import AugmentParams
-from spotsweep.training.images import Images
+from spotsweep.training.context import TrainingContext
 from spotsweep.training.network import Network
 from spotsweep.watchdog import heartbeat
 
@@ -24,7 +24,75 @@ MAX_VALUES = 2**28  # A gibibyte.
 View = tuple[int, ...]  # The axes along which an image is flipped.
 
 
-def can_reuse_features(network: Network, images: Images) -> bool:
+class FeatureCache:
+    """Keeps the inputs of a network's classifier on disk, in chunks. The backbone must have its pretrained weights.
+
+    `half` is the 16-bit type in which the backbone runs, if it does not run in float32.
+    """
+
+    def __init__(self, network: Network, context: TrainingContext, half: torch.dtype | None = None) -> None:
+        self._network = network
+        self._images = context.images
+        self._half = half
+        self._chunks = context.images.chunks(len(context.images))
+        model = network.recipe.model
+        device = context.images.device.type
+        settings = digest(model.name, model.args, device, half, torch.get_num_threads(), self._chunks[0].stop)
+        self.folder = context.scratch / f"features-{settings}"
+        with blaming_the_machine():
+            self.folder.mkdir(exist_ok=True)
+
+    def fill(self, rows: np.ndarray, view: View = (), should_pause: Callable[[], bool] = lambda: False) -> bool:
+        """Compute what is missing for these rows, and return True, unless `should_pause` cuts that short.
+
+        It first takes the chunks that no other worker is busy with, and then waits for the rest.
+        """
+        for wait in (False, True):
+            for path, chunk in self._files(rows, view).items():
+                if path.exists():
+                    continue
+                with suppress(BlockingIOError), holding(path.with_suffix(".lock"), wait=wait):
+                    if not path.exists():
+                        save_tensors(path, {"": self._extract(chunk, view)})
+                heartbeat()
+                if should_pause():
+                    return False
+        return True
+
+    def get(self, rows: np.ndarray, view: View = ()) -> Tensor:
+        """Return the features of these rows, on the CPU."""
+        self.fill(rows, view)
+        files = self._files(rows, view)
+        with blaming_the_machine():
+            table = torch.cat([load_file(path)[""] for path in files])
+        loaded_rows = np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in files.values()])
+        return table[np.searchsorted(loaded_rows, rows)]
+
+    def chunks_on_disk(self) -> int:
+        return sum(1 for _ in self.folder.glob("*.features"))
+
+    def _files(self, rows: np.ndarray, view: View) -> dict[Path, slice]:
+        indices = np.unique(np.searchsorted([chunk.stop for chunk in self._chunks], rows, side="right"))
+        return {self.folder / f"{view}-{index}.features": self._chunks[index] for index in indices}
+
+    @torch.no_grad()
+    def _extract(self, chunk: slice, view: View) -> Tensor:
+        images = self._images.take(np.arange(chunk.start, chunk.stop)).flip(view)
+        seen: list[Tensor] = []
+        with (
+            self._network.classifier().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])),
+            torch.autocast("cuda" if images.is_cuda else "cpu", self._half, enabled=bool(self._half)),
+        ):
+            self._network.eval()(images)
+        return seen[0].float().cpu().contiguous()
+
+
+def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    with blaming_the_machine():
+        FolderStore(path.parent).put(path.name, save(tensors))
+
+
+def can_reuse_features(network: Network, context: TrainingContext) -> bool:
     """Whether the backbone sees each image in at most four ways, and a dense layer alone follows it."""
     augment = network.recipe.augment
     regularize = network.recipe.regularize
@@ -32,26 +100,17 @@ def can_reuse_features(network: Network, images: Images) -> bool:
     if not (network.frozen and only_flips) or regularize.input_dropout or regularize.input_noise:
         return False
     classifier = network.classifier()
-    return isinstance(classifier, nn.Linear) and 4 * len(images) * classifier.in_features <= MAX_VALUES
+    return isinstance(classifier, nn.Linear) and 4 * len(context.images) * classifier.in_features <= MAX_VALUES
 
 
 class Features:
-    """Holds the backbone's output for every image, and stands in for `Images` when only the classifier is run."""
+    """Holds the features of the first `count` images, and stands in for `Images` when only the classifier is run."""
 
-    def __init__(self, network: Network, images: Images, flips: Augment, folder: Path) -> None:
-        model = network.recipe.model
-        chunks = images.chunks(len(images))
-        settings = digest(model.name, model.args, images.device.type, torch.get_num_threads(), chunks[0].stop)
-        folder = folder.with_name(f"{folder.name}-{settings}")
-        with blaming_the_machine():
-            folder.mkdir(exist_ok=True)
-        files = {folder / f"{view}-{chunk.start}": (view, chunk) for view, chunk in product(_views(flips), chunks)}
-        _extract_missing(network, images, files)
-        with blaming_the_machine():
-            parts = [load_file(path)[""] for path in files]
-        self.device = images.device
-        self.table = torch.cat(parts).to(self.device)  # Every image in the first view, then in the second, and so on.
-        self._count = len(images)
+    def __init__(self, cache: FeatureCache, count: int, flips: Augment, device: torch.device) -> None:
+        self.device = device
+        self._count = count
+        # Every image in the first view, then in the second, and so on.
+        self._table = torch.cat([cache.get(np.arange(count), view) for view in _views(flips)]).to(device)
 
     def rows_of(self, images: np.ndarray, params: AugmentParams) -> np.ndarray:
         """Return the table's rows for these images, each flipped as its augmentation parameters say."""
@@ -59,35 +118,10 @@ class Features:
         return view * self._count + images
 
     def gather(self, rows: Tensor) -> Tensor:
-        return self.table.index_select(0, rows)
+        return self._table.index_select(0, rows)
 
 
 def _views(flips: Augment) -> list[View]:
     if flips.vflip:
         return [(), (3,), (2,), (2, 3)]
     return [(), (3,)] if flips.flip else [()]
-
-
-def _extract_missing(network: Network, images: Images, files: dict[Path, tuple[View, slice]]) -> None:
-    """Write the files that do not exist yet: first those that no other worker is busy with, then the rest."""
-    for wait in (False, True):
-        for path, (view, chunk) in files.items():
-            with suppress(BlockingIOError), holding(path.with_suffix(".lock"), wait=wait):
-                if not path.exists():
-                    _save(_extract(network, images, view, chunk), path)
-            heartbeat()
-
-
-@torch.no_grad()
-def _extract(network: Network, images: Images, view: View, chunk: slice) -> Tensor:
-    seen: list[Tensor] = []
-    with network.classifier().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        network.eval()
-        rows = np.arange(chunk.start, chunk.stop)
-        network(images.take(rows).flip(view))
-    return seen[0].cpu().contiguous()
-
-
-def _save(features: Tensor, path: Path) -> None:
-    with blaming_the_machine():
-        FolderStore(path.parent).put(path.name, save({"": features}))

@@ -106,7 +106,10 @@ def _create_timm_model(model: Model, size: tuple[int, int], classes: int, files:
 
     name = str(model.timm_name)
     _check_timm_name(name)
-    weights = {"file": str(files / bundle_path(model.name)), "custom_load": False}
+    file = files / bundle_path(model.name)
+    if model.is_pretrained and not file.exists():
+        raise SweepError(f"the pretrained weights of {model.name} could not be downloaded when the sweep began.")
+    weights = {"file": str(file), "custom_load": False}
     options: dict[str, Any] = {
         "pretrained": model.is_pretrained,
         "pretrained_cfg_overlay": weights,
@@ -114,7 +117,12 @@ def _create_timm_model(model: Model, size: tuple[int, int], classes: int, files:
     }
     if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
         options["img_size"] = size
-    return timm.create_model(name, **(options | model.args))
+    try:
+        return timm.create_model(name, **(options | model.args))
+    except TypeError as error:
+        if "drop_path_rate" in str(error):
+            raise BadInput(f"regularize.drop_path: {model.name} has no stochastic depth. Remove it.") from None
+        raise
 
 
 def _check_timm_name(name: str) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from spotsweep.errors import BadInput
 from spotsweep.spec.data_spec import DataSpec
+from spotsweep.spec.recipe import Model
 from spotsweep.spec.resolve import ResolvedRecipe
 from spotsweep.training.kernels import keep_stem_in_float32
 from spotsweep.training.model_loading import TIMM_CHANNELS, load_model
@@ -28,7 +29,7 @@ class Network(nn.Module):
         self.recipe = recipe
         self.shape = shape
         self.frozen = recipe.model.freeze == "backbone"
-        loaded = load_model(recipe.model, shape, files, seed)
+        loaded = load_model(_with_drop_path(recipe), shape, files, seed)
         self.model = loaded.module
         self.layout = loaded.layout
         self.suits_cpu_bfloat16 = loaded.suits_cpu_bfloat16
@@ -83,6 +84,10 @@ class Network(nn.Module):
         copies = TIMM_CHANNELS // self.shape.channels  # Grey images are broadcast to a timm model's three channels.
         return list(self.shape.mean) * copies, list(self.shape.std) * copies
 
+    def trained_weights(self) -> dict[str, Tensor]:
+        """Return a copy, on the CPU, of all that training changes."""
+        return {name: tensor.to("cpu", copy=True) for name, tensor in self.trainable_part().state_dict().items()}
+
     def _is_exempt(self, name: str) -> bool:
         owner, _, leaf = name.rpartition(".")
         is_norm = "Norm" in type(self.model.get_submodule(owner)).__name__
@@ -114,3 +119,9 @@ class Network(nn.Module):
                 return values * (1 + std * torch.randn_like(values))
             return F.dropout(values, dropout)
         return values
+
+
+def _with_drop_path(recipe: ResolvedRecipe) -> Model:
+    if not recipe.regularize.drop_path:
+        return recipe.model
+    return recipe.with_model(args=recipe.model.args | {"drop_path_rate": recipe.regularize.drop_path}).model

@@ -1,6 +1,7 @@
 """Building a recipe's optimizer, and its learning rate over time."""
 
 import math
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -26,35 +27,48 @@ def build_optimizers(network: Network, files: Path, fused: bool, boost: bool = T
     """
     settings = network.recipe.optimizer
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    boosted = set(network.classifier().parameters()) if boost and network.recipe.model.is_pretrained else set()
+    lr_scales = _lr_scales(network, boost)
     if settings.name not in recipe.OPTIMIZERS:
         build = user_function(settings.name, files)
-        groups = _param_groups(parameters, boosted, settings.lr)
+        groups = _param_groups(parameters, lr_scales, settings.lr)
         return [build(group["params"], group["lr"], **settings.args) for group in groups]
 
     weights = set(network.weights().values())
     matrices = [parameter for parameter in parameters if parameter in weights]
     others = [parameter for parameter in parameters if parameter not in weights]
-    decayed = _param_groups(matrices, boosted, settings.lr, settings.weight_decay)
+    decayed = _param_groups(matrices, lr_scales, settings.lr, settings.weight_decay)
     if settings.name == "muon":
         muon = Muon(decayed, settings.lr, settings.momentum, settings.weight_decay)
-        other_groups = _param_groups(others, boosted, settings.lr * MUON_ADAMW_LR_FACTOR)
+        other_groups = _param_groups(others, lr_scales, settings.lr * MUON_ADAMW_LR_FACTOR)
         return [muon, optim.AdamW(other_groups, fused=fused)] if others else [muon]
-    groups = decayed + _param_groups(others, boosted, settings.lr)
+    groups = decayed + _param_groups(others, lr_scales, settings.lr)
     if settings.full_matrix:
         _check_size_for_full_matrix(parameters)
         return [FullMatrix(groups, settings.lr, decay=settings.beta2)]
     return [_torch_optimizer(groups, settings, fused)]
 
 
+def _lr_scales(network: Network, boost: bool) -> dict[nn.Parameter, float]:
+    """Return the factor on the learning rate of each parameter that has one."""
+    layer_decay = network.recipe.optimizer.layer_decay or 1
+    if layer_decay < 1:
+        from timm.optim import param_groups_layer_decay
+
+        groups = param_groups_layer_decay(network.model, layer_decay=layer_decay)
+        return {parameter: group["lr_scale"] for group in groups for parameter in group["params"]}
+    if boost and network.recipe.model.is_pretrained:
+        return dict.fromkeys(network.classifier().parameters(), CLASSIFIER_LR_FACTOR)
+    return {}
+
+
 def _param_groups(
-    parameters: list[nn.Parameter], boosted: set[nn.Parameter], lr: float, weight_decay: float | None = 0.0
+    parameters: list[nn.Parameter], lr_scales: dict[nn.Parameter, float], lr: float, weight_decay: float | None = 0.0
 ) -> ParamGroups:
-    by_lr = [
-        ([parameter for parameter in parameters if parameter not in boosted], lr),
-        ([parameter for parameter in parameters if parameter in boosted], lr * CLASSIFIER_LR_FACTOR),
-    ]
-    return [{"params": members, "lr": lr, "weight_decay": weight_decay} for members, lr in by_lr if members]
+    """Return a group for each learning rate, the lowest first."""
+    by_scale = defaultdict(list)
+    for parameter in parameters:
+        by_scale[lr_scales.get(parameter, 1)].append(parameter)
+    return [{"params": by_scale[scale], "lr": lr * scale, "weight_decay": weight_decay} for scale in sorted(by_scale)]
 
 
 def _check_size_for_full_matrix(parameters: list[nn.Parameter]) -> None:

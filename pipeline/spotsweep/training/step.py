@@ -46,6 +46,8 @@ class TrainStep:
                 heartbeat()
         self.update.unscale_gradients()
         self._regularizer.add_penalties()
+        if max_norm := self._network.recipe.optimizer.clip_norm:
+            torch.nn.utils.clip_grad_norm_(self._parameters, max_norm)
         self.update.set_learning_rate(self._plan.lr_factor, params["lr_factor"][0])
         self.update.apply()
 

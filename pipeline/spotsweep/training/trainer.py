@@ -3,9 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,60 +13,40 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spotsweep.hashing import stable_seed
-from spotsweep.spec.data_spec import DataSpec
-from spotsweep.spec.recipe import Augment
 from spotsweep.spec.references import is_file_reference
 from spotsweep.spec.resolve import ResolvedRecipe
 from spotsweep.training import lanes
+from spotsweep.training.context import Split, TrainingContext
 from spotsweep.training.device import seed_device, seed_python
 from spotsweep.training.early_stopping import best_epoch, has_stalled, leads_beyond_noise
 from spotsweep.training.epoch import EpochPlan, plan_epoch
-from spotsweep.training.features import Features, can_reuse_features
+from spotsweep.training.features import FeatureCache, Features, can_reuse_features
 from spotsweep.training.graph import GraphedStep
 from spotsweep.training.images import Images, slice_batches, to_float
 from spotsweep.training.network import Network
 from spotsweep.training.optimizers import lr_factor, warmup_steps
+from spotsweep.training.probe import LinearProbe, can_probe
+from spotsweep.training.progress import TrainingProgress, epoch_record
 from spotsweep.training.step import TrainStep
 from spotsweep.watchdog import heartbeat
 
+MAX_PROBE_IMAGES = 20_000  # Enough for a start.
 SEED_MULTIPLIER = 0x9E3779B1  # Multiplicative hashing spreads the seeds of consecutive steps apart.
-
-
-@dataclass(frozen=True)
-class TrainingContext:
-    """What all the trainers of a worker share."""
-
-    shape: DataSpec
-    train: Images
-    val: Images
-    files: Path  # The user's code and pretrained weights.
-    scratch: Path
-
-
-@dataclass
-class TrainingProgress:
-    """How far training has come: the curve of the finished epochs, and the totals of the current one."""
-
-    step: int = 0  # Within the epoch.
-    loss: float = 0.0  # Summed over the epoch so far.
-    seconds: float = 0.0
-    curve: list[dict[str, float]] = field(default_factory=list)
-    diverged: bool = False
 
 
 class Trainer:
     """Trains a recipe's network, and remembers the weights of its best epoch.
 
-    `objective` scores validation logits, higher being better. `rows` picks the training images.
+    `objective` scores validation logits, higher being better.
     """
 
     def __init__(
         self,
         recipe: ResolvedRecipe,
         context: TrainingContext,
+        split: Split,
         seed: int,
         objective: Callable[[np.ndarray], float],
-        rows: np.ndarray | None = None,
         log: Callable[[str], None] = print,
     ) -> None:
         self._recipe = recipe
@@ -75,24 +54,24 @@ class Trainer:
         self._seed = seed
         self._objective = objective
         self._log = log
-        self._rows = np.arange(len(context.train)) if rows is None else rows
-        self._device = context.train.device
+        self._split = split
+        self._device = context.images.device
         self._has_user_code = is_file_reference(recipe.model.name) or is_file_reference(recipe.optimizer.name)
         self._seed_generators(seed)
         self.network = Network(recipe, context.shape, context.files, seed).to(self._device)
         self._train_features, self._val_features = self._frozen_features()
 
         size = recipe.train.batch_size
-        batch_slices = slice_batches(len(self._rows), context.shape.chunk if size == "full" else size)
-        self._plan = EpochPlan(self._train_features or context.train, batch_slices)
-        self._step_sizes = [len(self._rows)] if size == "full" else self._plan.batch_sizes
+        batch_slices = slice_batches(len(self._split.train), context.shape.chunk if size == "full" else size)
+        self._plan = EpochPlan(self._train_features or context.images, batch_slices)
+        self._step_sizes = [len(self._split.train)] if size == "full" else self._plan.batch_sizes
         self._steps = len(self._step_sizes)
         self._train_step = TrainStep(self.network, self._plan, context.files, log)
 
         self.progress = TrainingProgress()
         self.best_weights: dict[str, Tensor] = {}  # Those of `best_epoch`.
         self.best_logits = torch.empty(0)  # That epoch's validation logits.
-        self._last_counts_as_best = False
+        self._last_counts_as_best = split.epochs is not None
 
     @property
     def position(self) -> int:
@@ -110,8 +89,10 @@ class Trainer:
         """Whether training has diverged, run all its epochs or stopped early."""
         curve = self.progress.curve
         train = self._recipe.train
-        if self.progress.diverged or len(curve) >= train.epochs:
+        if self.progress.diverged or len(curve) >= (self._split.epochs or train.epochs):
             return True
+        if self._split.epochs:
+            return False
         warmup = warmup_steps(self._recipe.optimizer, self._steps * train.epochs)
         warmup_epochs = math.ceil(warmup / self._steps)
         return train.patience is not None and has_stalled(curve, train.patience, warmup_epochs)
@@ -120,6 +101,9 @@ class Trainer:
         """Train until the epoch ends or `should_pause` says so. Return False if it has paused or diverged."""
         progress = self.progress
         began = time.monotonic()
+        if self.position == 0 and not self._start_from_probe(should_pause):
+            progress.seconds += time.monotonic() - began
+            return False
         loss = self.train_steps(should_pause)
         lanes.wait_for_device()
         progress.loss = loss.item()
@@ -164,14 +148,23 @@ class Trainer:
         self.network.trainable_part().load_state_dict(state["network"])
         self._train_step.update.load_state_dict(state["stepper"])
 
-    def _frozen_features(self) -> tuple[Features | None, Features | None]:
+    def _frozen_features(self) -> tuple[Features | None, Tensor | None]:
         """Return the backbone's features of the training and validation images, if they can be reused."""
-        context = self._context
-        if not can_reuse_features(self.network, context.train):
+        if not can_reuse_features(self.network, self._context):
             return None, None
-        train = Features(self.network, context.train, self._recipe.augment, context.scratch / "features-train")
-        val = Features(self.network, context.val, Augment(), context.scratch / "features-val")
-        return train, val
+        cache = FeatureCache(self.network, self._context)
+        train = Features(cache, int(self._split.train.max()) + 1, self._recipe.augment, self._device)
+        return train, cache.get(self._split.val).to(self._device)
+
+    def _start_from_probe(self, should_pause: Callable[[], bool]) -> bool:
+        """Fit the classifier as a probe if the recipe asks for that. Return False if `should_pause` came first."""
+        if not self._recipe.model.probe:
+            return True
+        if not can_probe(self.network):
+            self._log("starts from a random classifier, because a probe needs one linear layer.")
+            return True
+        rows = self._split.train[:MAX_PROBE_IMAGES]
+        return LinearProbe(self.network, self._context).fit(rows, should_pause) is not None
 
     @cached_property
     def _graphed(self) -> GraphedStep | None:
@@ -187,7 +180,7 @@ class Trainer:
 
     def _take_step(self, batch_sizes: Iterator[int]) -> None:
         if self._recipe.train.batch_size == "full":
-            self._train_step.step(batch_sizes, len(self._rows))
+            self._train_step.step(batch_sizes, len(self._split.train))
             return
         size = next(batch_sizes)
         if size == self._plan.batch_size and self._graphed:
@@ -199,7 +192,7 @@ class Trainer:
         epoch = len(self.progress.curve)
         seed = stable_seed(self._seed, "epoch", epoch)
         rows, augment_params = plan_epoch(
-            self._recipe, self._context.shape, self._context.train.labels, self._rows, seed
+            self._recipe, self._context.shape, self._context.images.labels, self._split.train, seed
         )
         if self._train_features:
             rows = self._train_features.rows_of(rows, augment_params)
@@ -218,24 +211,24 @@ class Trainer:
     def _validate(self) -> bool:
         """Score the epoch that has just ended and add it to the curve. Return False if the network has diverged."""
         progress = self.progress
-        val = self._context.val
+        images = self._context.images
+        rows = self._split.val
         began = time.monotonic()
-        if self._val_features:
-            logits = self.network.eval().classifier()(self._val_features.table).cpu()
+        if self._val_features is not None:
+            logits = self.network.eval().classifier()(self._val_features).cpu()
         else:
-            logits = predict(self.network, val, np.arange(len(val)))
-        val_loss = F.cross_entropy(logits, torch.from_numpy(val.labels)).item()
+            logits = predict(self.network, images, rows)
+        val_loss = F.cross_entropy(logits, torch.from_numpy(images.labels[rows])).item()
         if not (logits.isfinite().all() and math.isfinite(val_loss)):
             progress.diverged = True
             return False
-        epoch = {
-            "train_loss": progress.loss / len(self._rows),
-            "val_loss": val_loss,
-            "merit": self._objective(logits.numpy()),  # The objective value, as checkpoints spell it.
-            "lr": self._recipe.optimizer.lr * self._lr_factor(self.position - 1),
-            "seconds": progress.seconds + time.monotonic() - began,
-            "time": time.time(),
-        }
+        epoch = epoch_record(
+            train_loss=progress.loss / len(self._split.train),
+            val_loss=val_loss,
+            objective_value=self._objective(logits.numpy()),
+            lr=self._recipe.optimizer.lr * self._lr_factor(self.position - 1),
+            seconds=progress.seconds + time.monotonic() - began,
+        )
         self.progress = TrainingProgress(curve=[*progress.curve, epoch])
         self._update_best(logits)
         return True
@@ -248,8 +241,7 @@ class Trainer:
                 self.best_logits.numpy(), logits.numpy(), self._objective
             )
         if self.best_epoch == latest:
-            weights = self.network.trainable_part().state_dict()
-            self.best_weights = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
+            self.best_weights = self.network.trained_weights()
             self.best_logits = logits
 
 

@@ -1,6 +1,8 @@
 """Testing a chosen network. It saves all that the report needs, so that the report needs no GPU and no images."""
 
+import statistics
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,15 +14,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from spotsweep.data.dataset import Dataset
 from spotsweep.hashing import stable_seed
 from spotsweep.state import keys
-from spotsweep.state.records import Final, FinalKind, FinalOutcome
+from spotsweep.state.records import Final, FinalKind, FinalOutcome, Profile
 from spotsweep.store import read
 from spotsweep.training import augment
 from spotsweep.training.checkpoint import as_safetensors
+from spotsweep.training.context import Split
 from spotsweep.training.curvature import curvature
 from spotsweep.training.device import free_gpu_memory
-from spotsweep.training.export import to_onnx
+from spotsweep.training.export import latency_ms, onnx_predictor, to_onnx
 from spotsweep.training.network import Network
-from spotsweep.training.trainer import Trainer, predict
+from spotsweep.training.probe import LinearProbe
+from spotsweep.training.trainer import predict
 from spotsweep.worker.faults import Failed
 from spotsweep.worker.runner import TrialRunner, images_of
 
@@ -31,7 +35,7 @@ MIN_TRAIN_SAMPLE = 200  # The sample of training images is as large as the valid
 
 
 class FinalTask:
-    """Tests the winner, a retrain or an ensemble member. All but the winner are trained first."""
+    """Tests the winner, a retrain or an ensemble member, having trained it if need be; or profiles an architecture."""
 
     def __init__(self, final: Final, runner: TrialRunner, dataset: Dataset) -> None:
         self._final = final
@@ -41,20 +45,34 @@ class FinalTask:
         self._store = runner.sweep.store
 
     def work(self) -> None:
-        network = self._network()
+        if self._final.kind == FinalKind.PROFILE:
+            self._measure_architecture()
+        else:
+            self._test()
+
+    def _measure_architecture(self) -> None:
+        network = self._new_network()
+        with self._runner.computing():
+            profile = _profile(network, to_onnx(network))
+        self._end(FinalOutcome(state="complete", profile=profile))
+
+    def _test(self) -> None:
+        network = self._trained_network()
+        if network is None and self._final.kind == FinalKind.WINNER:
+            raise Failed("its loss was not finite when it was trained again. Set evaluate.refit: false.")
         if network is None:
             self._end(FinalOutcome(state="diverged"))
             return
         outcome = FinalOutcome(state="complete")
-        with self._runner.computing():
-            outputs = self._outputs(network)
-        self._store.put(keys.final_outputs(self._final.name), as_safetensors(outputs))
         if self._final.kind == FinalKind.WINNER:
             # Not every layer has a second derivative, and it takes far more memory than the first.
             with suppress(Failed), self._runner.computing(), suppress(torch.OutOfMemoryError):
                 outcome.curvature = self._curvature(network)
-        if self._final.kind != FinalKind.RETRAIN:
-            self._save_model(network, outcome)
+        onnx = None if self._final.kind == FinalKind.RETRAIN else self._save_model(network, outcome)
+        val_logits = self._out_of_sample_logits()
+        with self._runner.computing():
+            outputs = self._outputs(network.to(self._context.images.device), onnx, val_logits)
+        self._store.put(keys.final_outputs(self._final.name), as_safetensors(outputs))
         self._end(outcome)
 
     def fail(self, error: str) -> None:
@@ -64,18 +82,22 @@ class FinalTask:
         self._store.put(keys.final_outcome(self._final.name), outcome.model_dump_json().encode())
         self._runner.checkpoints(self._final.name).clear()
 
-    def _network(self) -> Network | None:
+    def _new_network(self) -> Network:
+        context = self._context
+        with self._runner.computing():
+            free_gpu_memory()
+            network = Network(self._final.trial.recipe, context.shape, context.files, self._runner.seed(0))
+            return network.to(context.images.device)
+
+    def _trained_network(self) -> Network | None:
         """Return the network with its best weights, or None if its training diverged."""
         final = self._final
-        context = self._context
-        if final.kind == FinalKind.WINNER:
+        if final.kind == FinalKind.WINNER and not final.refit:
             best_weights = load(read(self._store, keys.weights(final.trial.number)))
-            with self._runner.computing():
-                free_gpu_memory()
-                network = Network(final.trial.recipe, context.shape, context.files, self._runner.seed(0))
-                network.to(context.train.device)
+            network = self._new_network()
         else:
-            trainer = self._train()
+            seed = self._seed()
+            trainer = self._runner.fit(final.name, final.trial.recipe, self._split(seed), seed)
             if trainer.progress.diverged:
                 return None
             network = trainer.network
@@ -84,28 +106,48 @@ class FinalTask:
             network.trainable_part().load_state_dict(best_weights)
         return network
 
-    def _train(self) -> Trainer:
-        """Train the recipe from a new seed. An ensemble member trains on a bootstrap sample of the images."""
+    def _seed(self) -> int:
         final = self._final
-        seed = stable_seed(self._runner.sweep.spec.config.seed, final.kind, final.index)
-        rows = None
-        if final.kind == FinalKind.ENSEMBLE_MEMBER:
-            count = len(self._context.train)
-            rows = np.random.default_rng(seed).integers(count, size=count)
-        return self._runner.fit(final.name, final.trial.recipe, seed, rows=rows)
+        if final.kind == FinalKind.WINNER:
+            return self._runner.seed(0)
+        return stable_seed(self._runner.sweep.spec.config.seed, final.kind, final.index)
 
-    def _outputs(self, network: Network) -> dict[str, Tensor]:
+    def _split(self, seed: int) -> Split:
+        """A refit trains for as many epochs as were best in the search. An ensemble member gets a bootstrap sample."""
+        final = self._final
+        count = len(self._context.images) if final.refit else self._context.train_count
+        rows = np.arange(count)
+        if final.kind == FinalKind.ENSEMBLE_MEMBER:
+            rows = np.random.default_rng(seed).integers(count, size=count)
+        epochs = statistics.median_high(final.trial.best_epochs) + 1 if final.refit else None
+        return Split(rows, self._context.holdout.val, epochs)
+
+    def _out_of_sample_logits(self) -> Tensor | None:
+        """Return the trial's own validation logits, where they must stand in for the network's.
+
+        They must if the network has trained on validation images, and if the sweep is scored on all its folds.
+        """
+        final = self._final
+        has_folds = self._runner.sweep.spec.config.search.folds and final.kind != FinalKind.RETRAIN
+        return load(read(self._store, keys.logits(final.trial.number)))["val"] if final.refit or has_folds else None
+
+    def _outputs(self, network: Network, onnx: bytes | None, val_logits: Tensor | None) -> dict[str, Tensor]:
         """Return each split's logits, and thumbnails of the worst test mistakes and of augmented training images."""
-        train = self._context.train
-        val = self._context.val
-        test = images_of(self._dataset, "test", train.device)
-        train_sample = min(len(train), max(len(val), MIN_TRAIN_SAMPLE))
-        logits = {
-            "train": predict(network, train, np.arange(train_sample)),
-            "val": predict(network, val, np.arange(len(val))),
-            "test": predict(network, test, np.arange(len(test))),
-        }
-        rule = self._runner.scorer_for(network.recipe).rule(logits["val"].numpy())
+        context = self._context
+        holdout = context.holdout
+        # On a CPU the export is up to twice as quick as torch.
+        run = onnx_predictor(onnx) if onnx and context.images.device.type == "cpu" else partial(predict, network)
+        if val_logits is None:
+            val_logits = run(context.images, holdout.val)
+        train_sample = holdout.train[: max(len(holdout.val), MIN_TRAIN_SAMPLE)]
+        if network.recipe.model.is_probe_only:  # Its features are on disk already.
+            train_logits = LinearProbe(network, context).logits(train_sample)
+        else:
+            train_logits = run(context.images, train_sample)
+        test = images_of(self._dataset, ("test",), context.images.device)
+        logits = {"train": train_logits, "val": val_logits, "test": run(test, np.arange(len(test)))}
+        val_rows = np.arange(len(context.images))[-len(val_logits) :]
+        rule = self._runner.scorer_for(network.recipe, val_rows).rule(val_logits.numpy())
         mistake_rows = _worst_mistakes(logits["test"].numpy() + rule.bias, test.labels)
         return logits | {
             "mistake_rows": torch.from_numpy(mistake_rows),
@@ -114,32 +156,41 @@ class FinalTask:
         }
 
     def _augmented_examples(self, network: Network) -> Tensor:
-        train = self._context.train
-        count = min(AUGMENTED_EXAMPLES, len(train))
+        train = self._context.images
+        count = min(AUGMENTED_EXAMPLES, self._context.train_count)
         arrays = augment.draw_params(network.recipe.augment, count, self._context.shape.size, seed=0)
         params = {kind: torch.from_numpy(values) for kind, values in arrays.items()}
         return augment.apply(train.take(np.arange(count)).cpu(), params)
 
     def _curvature(self, network: Network) -> dict[str, float | None]:
-        train = self._context.train
-        rows = np.arange(min(len(train), max(2, network.shape.chunk // 8)))  # Few, as each takes a hundred passes.
+        """Measure it on few images, since each goes through the network about a hundred times."""
+        train = self._context.images
+        rows = np.arange(min(self._context.train_count, max(2, network.shape.chunk // 8)))
         with sdpa_kernel(SDPBackend.MATH):  # The fast attention kernels have no second derivative.
             logits = network.eval()(train.take(rows))
             loss = F.cross_entropy(logits, torch.from_numpy(train.labels[rows]).to(train.device))
             parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
             return curvature(loss, parameters) | {"images": len(rows)}
 
-    def _save_model(self, network: Network, outcome: FinalOutcome) -> None:
-        """Store the weights and the ONNX export. If the export fails, the outcome gets the reason."""
+    def _save_model(self, network: Network, outcome: FinalOutcome) -> bytes | None:
+        """Store the weights, and store and return the ONNX export. If the export fails, the outcome gets the reason."""
         with self._runner.computing():
             weights = as_safetensors(network.model.state_dict())
         self._store.put(keys.final_weights(self._final.name), weights)
         try:
             with self._runner.computing():
                 onnx = to_onnx(network)
-            self._store.put(keys.final_onnx(self._final.name), onnx)
+                outcome.profile = _profile(network, onnx)
         except Failed as error:
             outcome.export_error = str(error)
+            return None
+        self._store.put(keys.final_onnx(self._final.name), onnx)
+        return onnx
+
+
+def _profile(network: Network, onnx: bytes) -> Profile:
+    parameters = sum(parameter.numel() for parameter in network.parameters())
+    return Profile(parameters=parameters, file_bytes=len(onnx), latency_ms=latency_ms(onnx, network.shape))
 
 
 def _worst_mistakes(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:

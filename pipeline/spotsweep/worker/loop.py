@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 
+import numpy as np
 import torch
 
 from spotsweep.data.dataset import Dataset
+from spotsweep.data.folds import assign_folds
 from spotsweep.search.searcher import open_searcher
 from spotsweep.state import keys
 from spotsweep.state.claims import MAX_CRASHES, Claims
 from spotsweep.state.sweep import Sweep
 from spotsweep.store import FolderStore
 from spotsweep.training import lanes
-from spotsweep.training.trainer import TrainingContext
+from spotsweep.training.context import TrainingContext
 from spotsweep.watchdog import Watchdog
 from spotsweep.worker.config import WorkerConfig
 from spotsweep.worker.faults import Failed
@@ -40,10 +43,14 @@ class Worker:
         self._searcher = open_searcher(self.sweep, config.storage_url)
         self._queue = TaskQueue(config, owner, self.sweep, self._searcher, should_stop)
         self._dataset = Dataset(self.sweep.metadata.data, config.data)
-        train = images_of(self._dataset, "train", device)
-        val = images_of(self._dataset, "val", device)
-        files = config.scratch / keys.FILES
-        self._context = TrainingContext(self._dataset.summary.shape, train, val, files, config.scratch)
+        self._context = TrainingContext(
+            shape=self._dataset.summary.shape,
+            images=images_of(self._dataset, ("train", "val"), device),
+            train_count=sum(self._dataset.summary.counts["train"]),
+            folds=cache(lambda count: np.array(assign_folds(self.sweep.manifest, count))),
+            files=config.scratch / keys.FILES,
+            scratch=config.scratch,
+        )
 
     def work(self) -> None:
         """Work on tasks until told to stop, or until all that are left belong to other machines."""
@@ -68,7 +75,8 @@ class Worker:
         )
         if not isinstance(task.subject, int):
             return FinalTask(task.subject, runner, self._dataset)
-        earlier = self.sweep.trials().get(task.subject) if task.status.attempts else None
+        may_have_begun = task.status.attempts or self.sweep.spec.is_probe(task.subject)
+        earlier = self.sweep.trials().get(task.subject) if may_have_begun else None
         return TrialTask(task.subject, runner, self._searcher, earlier)
 
     def _check_crashes(self, task: Task) -> None:

@@ -38,15 +38,16 @@ def run_machine(config: WorkerConfig, should_stop: Callable[[], bool]) -> Ending
     return "deadline" if config.is_wrapping_up() else "drained"
 
 
-def place_workers(sweep: Sweep, available: list[str], machines: int) -> list[Placement]:
+def place_workers(sweep: Sweep, available: list[str], machine_count: int) -> list[Placement]:
     """Plan one process for each GPU, whose lanes share its trials, or on other devices one process for each trial."""
     search = sweep.spec.config.search
     if available[0].startswith("cuda"):
-        trials_at_once = search.workers or share_of_tasks(sweep, machines)
+        trials_at_once = search.workers or share_of_tasks(sweep, machine_count)
         lanes_per_gpu = Counter(islice(cycle(available), trials_at_once))
         workers = list(lanes_per_gpu.items())
     else:
-        room = cpu_workers(sweep.metadata.data.size) if available == ["cpu"] else 1
+        # Probes run one at a time, so they need all the cores in one process.
+        room = cpu_workers(sweep.metadata.data.size) if available == ["cpu"] and not sweep.spec.backbones else 1
         count = min(search.workers or room, len(sweep.spec.plan))
         workers = [(available[0], 1)] * count
     threads = search.threads or max(1, cores() // len(workers))

@@ -28,7 +28,7 @@ OVERRUN_SECONDS = 10  # How long a trial may be silent once its time is up, befo
 
 def share_of_tasks(sweep: Sweep, machines_or_gpus: int) -> int:
     """Return the most tasks that one machine or GPU should take at once. If it took more, others would stand idle."""
-    tasks = max(len(sweep.pending()), sweep.spec.config.evaluate.bagging or 1)
+    tasks = max(sweep.most_tasks_at_once(), sweep.spec.config.evaluate.bagging or 1)
     return math.ceil(tasks / machines_or_gpus)
 
 

@@ -17,21 +17,26 @@ from spotsweep.state.sweep import Sweep
 from spotsweep.store import Store
 from spotsweep.training import lanes
 from spotsweep.training.checkpoint import pack
+from spotsweep.training.context import Split, TrainingContext
 from spotsweep.training.device import free_gpu_memory
 from spotsweep.training.images import Images
-from spotsweep.training.trainer import Trainer, TrainingContext
+from spotsweep.training.probe import ProbeTrainer
+from spotsweep.training.trainer import Trainer
 from spotsweep.watchdog import Watchdog
 from spotsweep.worker.checkpoints import Checkpoints
 from spotsweep.worker.faults import blaming_the_recipe
+
+AnyTrainer = Trainer | ProbeTrainer
 
 
 class Paused(Exception):
     """Training was asked to stop, and has saved a checkpoint."""
 
 
-def images_of(dataset: Dataset, split: str, device: torch.device) -> Images:
+def images_of(dataset: Dataset, splits: tuple[str, ...], device: torch.device) -> Images:
     with blaming_the_machine():
-        pixels, labels = dataset.array("images", split), dataset.array("labels", split)
+        pixels = dataset.array("images", *splits)
+        labels = dataset.array("labels", *splits)
     return Images(pixels, labels, device)
 
 
@@ -47,9 +52,16 @@ class TrialRunner:
     is_trial: bool
     allows_graphs: bool
 
-    def scorer_for(self, recipe: ResolvedRecipe) -> Scorer:
+    def scorer_for(self, recipe: ResolvedRecipe, val_rows: np.ndarray) -> Scorer:
         metadata = self.sweep.metadata
-        return Scorer(metadata.objective, metadata.data.counts["train"], recipe.balance, self.context.val.labels)
+        return Scorer(
+            metadata.objective, metadata.data.counts["train"], recipe.balance, self.context.images.labels[val_rows]
+        )
+
+    def is_stopping(self) -> bool:
+        """Ask `should_stop` from within `computing`, where an error of the store would count as the recipe's."""
+        with blaming_the_machine():
+            return self.should_stop()
 
     def checkpoints(self, name: str) -> Checkpoints:
         return Checkpoints(name, self.disk, self.sweep.store)
@@ -68,19 +80,17 @@ class TrialRunner:
         self,
         name: str,
         recipe: ResolvedRecipe,
+        split: Split,
         seed: int,
-        *,
-        rows: np.ndarray | None = None,
-        should_prune: Callable[[Trainer], bool] = lambda _: False,
-        on_saved: Callable[[Trainer], None] = lambda _: None,
-    ) -> Trainer:
+        should_prune: Callable[[AnyTrainer], bool] = lambda _: False,
+        on_saved: Callable[[AnyTrainer], None] = lambda _: None,
+    ) -> AnyTrainer:
         """Train from the last checkpoint until the trainer is done or pruned. If told to stop, raise Paused."""
         checkpoints = self.checkpoints(name)
-        trainer = self._resume(name, recipe, seed, rows)
+        trainer = self._resume(name, recipe, split, seed)
 
         def should_pause() -> bool:
-            with blaming_the_machine():
-                return self.should_stop() or checkpoints.due()
+            return self.is_stopping() or checkpoints.due()
 
         while True:
             with self.computing():
@@ -94,7 +104,7 @@ class TrialRunner:
             if stopping:
                 raise Paused
 
-    def _resume(self, name: str, recipe: ResolvedRecipe, seed: int, rows: np.ndarray | None) -> Trainer:
+    def _resume(self, name: str, recipe: ResolvedRecipe, split: Split, seed: int) -> AnyTrainer:
         def log(message: str) -> None:
             print(f"{name} {message}", flush=True)
 
@@ -104,12 +114,17 @@ class TrialRunner:
         state = self.checkpoints(name).load()
         with self.computing():
             free_gpu_memory()
-            trainer = Trainer(recipe, self.context, seed, self.scorer_for(recipe).objective_value, rows, log)
+            objective = self.scorer_for(recipe, split.val).objective_value
+            trainer: AnyTrainer
+            if recipe.model.is_probe_only:
+                trainer = ProbeTrainer(recipe, self.context, split, seed, objective)
+            else:
+                trainer = Trainer(recipe, self.context, split, seed, objective, log)
             if state:
                 trainer.load_state_dict(state)
                 log(f"resumes at step {trainer.position}.")
         return trainer
 
-    def _packed(self, trainer: Trainer) -> bytes:
+    def _packed(self, trainer: AnyTrainer) -> bytes:
         with self.computing():
             return pack(trainer.state_dict())

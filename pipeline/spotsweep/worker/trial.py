@@ -2,61 +2,65 @@
 
 import time
 from statistics import fmean
+from typing import Any
 
+import numpy as np
 import torch
+from safetensors.torch import load
 
 from spotsweep.formatting import describe
 from spotsweep.search.searcher import Searcher
+from spotsweep.spec.recipe import Recipe
 from spotsweep.state import keys
 from spotsweep.state.records import Epoch, Trial, TrialState
 from spotsweep.training import lanes
 from spotsweep.training.checkpoint import as_safetensors, weights_sha256
-from spotsweep.training.trainer import Trainer
-from spotsweep.worker.runner import TrialRunner
+from spotsweep.training.context import Split
+from spotsweep.worker.faults import Failed
+from spotsweep.worker.runner import AnyTrainer, TrialRunner
+from spotsweep.worker.screening import has_lost, screen
 
 
 class TrialTask:
-    """Trains each repeat of one trial. `earlier` is the record that an earlier attempt left, if there is one."""
+    """Trains a trial's networks: one for each fold of each repeat.
+
+    `earlier` is the record that an earlier task or attempt left, if there is one.
+    """
 
     def __init__(self, number: int, runner: TrialRunner, searcher: Searcher, earlier: Trial | None) -> None:
         self._runner = runner
         self._searcher = searcher
         self._sweep = runner.sweep
+        self._spec = runner.sweep.spec
+        self._folds = self._spec.config.search.folds or 1
         trial = self._propose(number) if earlier is None else earlier
         self._trial = trial.model_copy(deep=True)
 
     def work(self) -> None:
         trial = self._trial
+        if self._spec.is_probe(trial.number):
+            if trial.screening is None:
+                trial.screening = screen(trial.recipe, self._runner)
+                self._sweep.save(trial)
+                return  # Another task goes on with it, once every backbone has been screened.
+            if has_lost(trial.screening, self._runner, list(self._sweep.trials().values())):
+                self._prune_on_screening(trial.screening)
+        elif self._spec.backbones and not self._sweep.best_backbone():
+            raise Failed("no backbone could be probed, so there is none to fine-tune.")
         while trial.state == "running":
-            repeat = len(trial.best_epochs)
-            name = self._checkpoint_name()
-            seed = self._runner.seed(repeat)
-            trainer = self._runner.fit(
-                name, trial.recipe, seed, should_prune=self._should_prune, on_saved=self._publish
-            )
-            self._record_curve(trainer)
-            if trainer.progress.diverged:
-                self._end("diverged", "the loss is not finite. Lower optimizer.lr.", name)
-                return
-            trial.best_epochs.append(trainer.best_epoch)
-            if repeat == 0:
-                self._record_weights(trainer)
-            if not trainer.done or len(trial.best_epochs) == self._sweep.spec.config.search.repeats:
-                self._end("complete" if trainer.done else "pruned", None, name)
-                return
-            self._sweep.save(trial)
-            self._runner.checkpoints(name).clear()
+            self._train_next_network()
 
     def fail(self, error: str) -> None:
         self._end("failed", error, self._checkpoint_name())
 
     def _propose(self, number: int) -> Trial:
-        """Ask the searcher for the trial's recipe, and save the trial's first record."""
-        with lanes.turn():  # Samplers use torch, and change the warning filters that a watched step relies on.
-            recipe, params = self._searcher.propose(number)
+        """Choose the trial's recipe, and save the trial's first record."""
+        recipe, params = self._choose(number)
+        if self._spec.backbones:
+            params |= {"model.name": recipe.model.name, "model.freeze": recipe.model.freeze}
         trial = Trial(
             number=number,
-            group=self._sweep.spec.plan[number].group,
+            group=self._spec.plan[number].group,
             params=params,
             recipe=self._sweep.resolve(recipe),
             started=time.time(),
@@ -65,21 +69,61 @@ class TrialTask:
         self._sweep.save(trial)
         return trial
 
+    def _choose(self, number: int) -> tuple[Recipe, dict[str, Any]]:
+        if self._spec.is_probe(number):
+            return self._spec.probe_recipe(number), {}
+        with lanes.turn():  # Samplers use torch, and change the warning filters that a watched step relies on.
+            recipe, params = self._searcher.propose(number)
+        backbone = self._sweep.best_backbone()
+        return recipe.with_model(name=backbone) if backbone else recipe, dict(params)
+
+    def _train_next_network(self) -> None:
+        trial = self._trial
+        index = len(trial.best_epochs)
+        repeat, fold = divmod(index, self._folds)
+        context = self._runner.context
+        split = context.fold(fold, self._folds) if self._folds > 1 else context.holdout
+        name = self._checkpoint_name()
+        seed = self._runner.seed(repeat)
+        trainer = self._runner.fit(name, trial.recipe, split, seed, self._should_prune, on_saved=self._publish)
+        self._record_curve(trainer)
+        if trainer.progress.diverged:
+            self._end("diverged", "the loss is not finite. Lower optimizer.lr.", name)
+            return
+        trial.best_epochs.append(trainer.best_epoch)
+        if index == 0:
+            self._record_weights(trainer)
+        if trainer.done and self._folds > 1:
+            self._record_out_of_fold(trainer, split, repeat, is_last_fold=fold == self._folds - 1)
+        if not trainer.done or len(trial.best_epochs) == self._spec.networks(trial.recipe):
+            self._end("complete" if trainer.done else "pruned", None, name)
+        else:
+            self._sweep.save(trial)
+            self._runner.checkpoints(name).clear()
+
     def _checkpoint_name(self) -> str:
         return f"trial-{self._trial.number}-{len(self._trial.best_epochs)}"
 
-    def _should_prune(self, trainer: Trainer) -> bool:
-        if self._trial.best_epochs:  # Only the first repeat can be pruned.
+    def _should_prune(self, trainer: AnyTrainer) -> bool:
+        if self._trial.best_epochs:  # Only the first network can be pruned.
             return False
         curve = trainer.progress.curve
         return self._searcher.should_prune(self._trial.number, len(curve), curve[-1]["merit"])
 
-    def _publish(self, trainer: Trainer) -> None:
+    def _prune_on_screening(self, screening: Epoch) -> None:
+        trial = self._trial
+        trial.curves = [[screening]]
+        trial.best_epochs = [0]
+        trial.score = screening.val_score
+        trial.val_loss = screening.val_loss
+        self._end("pruned", None, self._checkpoint_name())
+
+    def _publish(self, trainer: AnyTrainer) -> None:
         self._record_curve(trainer)
         self._sweep.save(self._trial)
 
-    def _record_curve(self, trainer: Trainer) -> None:
-        """Put this repeat's curve in the trial's record, and score the trial by the mean of its best epochs."""
+    def _record_curve(self, trainer: AnyTrainer) -> None:
+        """Put this network's curve in the trial's record, and score the trial by the mean of its best epochs."""
         trial = self._trial
         sign = self._sweep.metadata.objective.sign
         curve = [Epoch(**epoch, val_score=sign * epoch["merit"]) for epoch in trainer.progress.curve]
@@ -90,13 +134,29 @@ class TrialTask:
             trial.score = fmean(epoch.val_score for epoch in best)
             trial.val_loss = fmean(epoch.val_loss for epoch in best)
 
-    def _record_weights(self, trainer: Trainer) -> None:
+    def _record_weights(self, trainer: AnyTrainer) -> None:
         """Record the hash of the best weights. Unless the trial was pruned, store them and their logits too."""
         trial = self._trial
         trial.weights_sha256 = weights_sha256(trainer.best_weights)
         if trainer.done:
             self._sweep.store.put(keys.weights(trial.number), as_safetensors(trainer.best_weights))
+        if trainer.done and self._folds == 1:
             self._sweep.store.put(keys.logits(trial.number), as_safetensors({"val": trainer.best_logits}))
+
+    def _record_out_of_fold(self, trainer: AnyTrainer, split: Split, repeat: int, is_last_fold: bool) -> None:
+        """Add a fold's logits to the stored ones. Once they cover every image, score the trial on them all at once."""
+        trial = self._trial
+        context = self._runner.context
+        stored = self._sweep.store.get(keys.logits(trial.number))
+        by_repeat = load(stored) if stored else {}
+        name = f"val-{repeat}" if repeat else "val"
+        logits = by_repeat.setdefault(name, torch.zeros(len(context.images), context.shape.classes))
+        logits[split.val] = trainer.best_logits
+        self._sweep.store.put(keys.logits(trial.number), as_safetensors(by_repeat))
+        if is_last_fold:
+            scorer = self._runner.scorer_for(trial.recipe, np.arange(len(logits)))
+            mean = fmean(scorer.objective_value(logits.numpy()) for logits in by_repeat.values())
+            trial.score = self._sweep.metadata.objective.sign * mean
 
     def _end(self, state: TrialState, error: str | None, checkpoint_name: str) -> None:
         trial = self._trial

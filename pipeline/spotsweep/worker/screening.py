@@ -1,0 +1,63 @@
+"""Dropping the weaker backbones of `search.probe_backbones` on a subsample, before all their features are computed."""
+
+import time
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from spotsweep.spec.resolve import ResolvedRecipe
+from spotsweep.state.records import Epoch, Trial
+from spotsweep.training.device import free_gpu_memory
+from spotsweep.training.logistic import ENOUGH_HELD_OUT
+from spotsweep.training.network import Network
+from spotsweep.training.probe import LinearProbe
+from spotsweep.worker.runner import Paused, TrialRunner
+
+MIN_IMAGES = 200
+IMAGES_PER_CLASS = 5
+MAX_SURVIVORS = 2
+LOSS_RATIO = 1.15  # A backbone survives if its loss is within this factor of the best one's,
+LOSS_SLACK = 0.02  # plus this much, which counts when both are nearly flawless.
+
+
+def subsample(runner: TrialRunner) -> np.ndarray:
+    """Return the first training rows. They are in the order of their hashes, so they are a random sample."""
+    context = runner.context
+    wanted = min(max(MIN_IMAGES, IMAGES_PER_CLASS * context.shape.classes), ENOUGH_HELD_OUT)
+    return np.arange(min(wanted, context.train_count))
+
+
+def screen(recipe: ResolvedRecipe, runner: TrialRunner) -> Epoch:
+    """Cross-validate a probe on the subsample. If told to stop first, raise Paused."""
+    began = time.monotonic()
+    context = runner.context
+    rows = subsample(runner)
+    with runner.computing():
+        free_gpu_memory()
+        network = Network(recipe, context.shape, context.files, runner.seed(0)).to(context.images.device)
+        probe = LinearProbe(network, context)
+        fit = probe.fit(rows, runner.is_stopping)
+    if fit is None:
+        raise Paused
+    labels = torch.from_numpy(context.images.labels[rows])
+    objective_value = runner.scorer_for(recipe, rows).objective_value(fit.held_out_logits.numpy())
+    with runner.computing():
+        train_loss = F.cross_entropy(probe.logits(rows), labels).item()
+    return Epoch(
+        train_loss=train_loss,
+        val_loss=F.cross_entropy(fit.held_out_logits, labels).item(),
+        val_score=runner.sweep.metadata.objective.sign * objective_value,
+        lr=0,
+        seconds=time.monotonic() - began,
+        time=time.time(),
+    )
+
+
+def has_lost(screening: Epoch, runner: TrialRunner, trials: list[Trial]) -> bool:
+    """Whether other backbones did so much better on the subsample that this one is not worth the remaining images."""
+    if len(subsample(runner)) == runner.context.train_count:
+        return False
+    losses = [trial.screening.val_loss for trial in trials if trial.screening and not trial.error]
+    ahead = sum(loss < screening.val_loss for loss in losses)
+    return ahead >= MAX_SURVIVORS or screening.val_loss > LOSS_RATIO * min(losses) + LOSS_SLACK

@@ -1,6 +1,6 @@
 """The test error and the time of `init` and `run`, with no editing, on small samples of labelled data.
 
-python benchmarks/accuracy.py SOURCE[:TRAINING_IMAGES] ... [--seeds 3] [--against EXECUTABLE ...] [--fastai MODEL:SIDE ...]
+python benchmarks/accuracy.py SOURCE[:TRAINING_IMAGES] ... [--seeds 0 1 2] [--against COMMAND] [--fastai MODEL:SIDE ...]
 
 `--against` names the command of another version. fastai gets the time that this version took, for each model.
 """

@@ -38,6 +38,7 @@ class Inputs:
         self._account = account
         self._has_gpu = has_gpu
         self._earlier_splits: dict[str, str] = {}
+        self._weights: dict[str, bytes] = {}  # Pretrained ones, if they have been fetched already.
         written = load(path, overrides)
         with blaming(path):
             source = locate(written.config.data.source, path.parent)
@@ -83,25 +84,34 @@ class Inputs:
     @cached_property
     def spec(self) -> Spec:
         """The sweep file, with the choices made that it leaves to the data and the machine."""
-        spec = self.file_spec
-        training_sections = self._training_sections() if spec.is_minimal else {}
-        with blaming(self.path):
-            if training_sections:
-                spec = Spec(with_changes(training_sections, spec.given))
-            if spec.backbones and spec.config.search.fine_tune == "auto":
-                has_begun = self._stored is not None and self._stored.spec.config.search.fine_tune is True
-                spec = Spec(with_changes(spec.given, {"search": {"fine_tune": has_begun or self._has_gpu()}}))
+        spec = self._completed() if self.file_spec.is_minimal else self.file_spec
+        if not spec.backbones and spec.config.search.fine_tune != "auto":
+            raise BadInput(f"{self.path}: search.fine_tune: has no effect without search.probe_backbones. Remove it.")
+        if spec.backbones and spec.config.search.fine_tune == "auto":
+            has_begun = self._stored is not None and self._stored.spec.config.search.fine_tune is True
+            return self._changed(spec.given, {"search": {"fine_tune": has_begun or self._has_gpu()}})
         return spec
 
-    def _training_sections(self) -> Tree:
-        """Return what a minimal file trains: for photos, what `init` would write, or did when the sweep began."""
+    def _completed(self) -> Spec:
+        """Give a minimal file for photos the sections that `init` would write, or did when the sweep began."""
+        given = self.file_spec.given
         if self._stored:
-            return _probing_sections(self._stored.spec)
+            return self._changed(_probing_sections(self._stored.spec), given)
         from spotsweep.preflight.starter import suits_pretrained, training_sections
 
         if not suits_pretrained(self.listing, self.config.data):
-            return {}
-        return parse_yaml(training_sections(self.listing, self.config.data, self._has_gpu()))
+            return self.file_spec
+        spec = self._changed(parse_yaml(training_sections(self.listing, self.config.data, self._has_gpu())), given)
+        try:
+            self._weights = pretrained_weights(spec, warn)
+        except SweepError:
+            warn("No backbone could be downloaded, so a small cnn is trained from scratch. It is far less accurate.")
+            return self.file_spec
+        return spec
+
+    def _changed(self, tree: Tree, changes: Tree) -> Spec:
+        with blaming(self.path):
+            return Spec(with_changes(tree, changes))
 
     def keep_placements(self, splits: dict[str, str]) -> None:
         """Give each image the split that an earlier run of a schedule gave it. Call this before using `data`."""
@@ -151,7 +161,7 @@ class Inputs:
         """
         summary = self.data.summary
         with blaming(self.path):
-            weights = pretrained_weights(self.spec, warn)
+            weights = self._weights or pretrained_weights(self.spec, warn)
             seconds = 60 * max(1, self.config.search.stall_minutes)
             error = dry_run_models(self.spec, summary, self.code | weights, seconds, launch)
         if error and strict:
@@ -163,4 +173,4 @@ def _probing_sections(stored: Spec) -> Tree:
     if not stored.backbones:
         return {}
     search = {key: stored.tree["search"][key] for key in ("probe_backbones", "folds", "trials")}
-    return {name: stored.tree[name] for name in (*TRAINING_SECTIONS, "train")} | {"search": search}
+    return {name: stored.tree[name] for name in TRAINING_SECTIONS} | {"search": search}

@@ -220,9 +220,11 @@ def test_a_sweep_with_no_backbone_to_download_says_what_to_do(tree):
         pretrained_weights(Spec(tree | {"model": {"name": ABSENT}}), print)
 
 
-def test_a_minimal_file_gets_backbones_for_photos_and_keeps_what_its_sweep_began_with(here):
+def test_a_minimal_file_gets_backbones_for_photos_and_keeps_what_its_sweep_began_with(here, monkeypatch, capsys):
     write_photos(here / "photos", count=6, size=(70, 90))
     (spec := here / "sweep.yaml").write_text("data: {source: photos}\nsearch: {trials: 3}")
+    assert inputs_of(spec).spec.config.model.name == "cnn" and "No backbone could be" in capsys.readouterr().err
+    monkeypatch.setattr("spotsweep_flows.inputs.pretrained_weights", lambda *_: {})
     inputs = inputs_of(spec)
     assert set(inputs.spec.backbones) == set(STARTER_BACKBONES) and inputs.data.summary.size == (224, 224)
     assert (len(inputs.spec.plan), inputs.spec.config.search.folds) == (3, 5)

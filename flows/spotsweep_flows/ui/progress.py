@@ -63,5 +63,8 @@ def _follow(sweep: Sweep, poll_seconds: float, keep_summary: bool, live: Live, e
 
 
 def _outcome(trial: Trial) -> str:
-    detail = trial.error or f"{trial.score:.4f} after {counted(trial.epochs, 'epoch')}."
+    how = f"after {counted(trial.epochs, 'epoch')}"
+    if trial.recipe.model.is_probe_only:
+        how = "on a subsample" if trial.state == "pruned" else "as a linear probe"
+    detail = trial.error or f"{trial.score:.4f} {how}."
     return f"Trial {trial.number} {trial.state}: {detail} {describe(trial.params)}".strip()

@@ -39,7 +39,7 @@ CHANGEABLE = (
     "search.max_minutes",
     "search.stall_minutes",
 )
-TRAINING_SECTIONS = ("model", "optimizer", "augment", "regularize")
+TRAINING_SECTIONS = ("model", "optimizer", "augment", "regularize", "train")
 DEFAULT_TRIALS = 20
 MAX_GRID = 100_000
 CORNERS_CHECKED = 300
@@ -102,8 +102,9 @@ class Spec:
     @property
     def is_minimal(self) -> bool:
         """Whether the file says nothing about what to train, or how."""
-        says_how = any(self.given.get(section) for section in TRAINING_SECTIONS)
-        return not (says_how or self.given.get("train", {}).keys() - {"device"} or self.swept)
+        keys = space.flatten(self.given).keys() - {"train.device"}
+        says_how = any(space.is_under(key, *TRAINING_SECTIONS, "search.probe_backbones") for key in keys)
+        return not (says_how or self.swept or self.config.search.strategy == "grid")
 
     def is_probe(self, number: int) -> bool:
         """Whether a trial is the probe of one of the `backbones`."""

@@ -275,7 +275,8 @@ def test_the_starter_file_spells_out_what_was_understood(tmp_path):
     source = flat(tmp_path / "data", "path,Art,Ort,patient", lambda i: f"{i % 2},{i % 3},{i // 2}")
     write(source, [f"images/p{i}_mask.png" for i in N], MASK)
     overrides = ["data.label_column=Art", "data.exclude=p0.png", "train.epochs=3", "seed=7"]
-    (tmp_path / "sweep.yaml").write_text(starter(listed(source, *overrides), str(source), "a", False, overrides))
+    text = starter(listed(source, *overrides), Data(source=str(source)), "a", False, overrides)
+    (tmp_path / "sweep.yaml").write_text(text)
     config = load(tmp_path / "sweep.yaml").config
     assert (config.train.epochs, config.seed) == (3, 7)
     assert config.data.model_dump(exclude_defaults=True, exclude={"source"}) == {

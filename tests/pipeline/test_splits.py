@@ -120,7 +120,7 @@ def test_grey_and_colour_files_mix_at_any_shape(tmp_path):
 )
 def test_the_starter_file_suits_the_data_and_the_machine(tmp_path, side, gpu, model):
     source = str(write_photos(tmp_path / 'a: "b" #c', size=(side, side)))
-    (tmp_path / "sweep.yaml").write_text(starter(read_source(Data(source=source), None), source, "007", gpu))
+    (tmp_path / "sweep.yaml").write_text(starter(read_source(data := Data(source=source), None), data, "007", gpu))
     config = load(tmp_path / "sweep.yaml").config
     assert (config.data.source, config.name) == (source, "007")
     assert config.model.name.startswith(model)

@@ -66,6 +66,7 @@ class End(Exit):
     """How a launch ended. It is recorded once the instance is known to be gone."""
 
     price: float = 0  # Dollars an hour.
+    noticed: float = 0  # When a controller saw the instance terminated, which can be long after its worker's exit.
 
 
 class Launch(BaseModel):

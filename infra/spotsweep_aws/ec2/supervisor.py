@@ -164,7 +164,7 @@ class InstanceSupervisor:
         price = min(offer.ceiling, prices.get((offer.type, offer.zone), offer.ceiling))
         self._context.work.machine_ended(launch.machine)
         deadman.disarm(self._aws, self._context.stack, str(launch.instance))
-        self._ledger.record(number, "end", End(**end.model_dump(), price=price))
+        self._ledger.record(number, "end", End(**end.model_dump(), price=price, noticed=self._timing.now()))
         self._context.say(f"{launch.instance} has ended: {END_DESCRIPTIONS.get(end.reason, end.reason)}.")
         if end.reason == "failed":
             self._fail(launch, f"The instance {launch.instance} failed: {end.message}")

@@ -68,7 +68,7 @@ class Volumes:
         unwanted = _created_for(launches, existing) - {keep}
         is_busy = any(existing[name]["State"] in ("in-use", "creating") for name in unwanted)
         is_unseen = any(self._is_recent(volume.at) for name, volume in recorded.items() if name not in existing)
-        has_just_ended = any(launch.end and self._is_recent(launch.end.at) for launch in unreleased)
+        has_just_ended = any(launch.end and self._is_recent(launch.end.noticed) for launch in unreleased)
         if is_unseen or (is_busy and has_just_ended):
             return False
         for name in unwanted:

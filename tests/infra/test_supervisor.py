@@ -110,6 +110,14 @@ def test_a_launch_is_the_cheapest_spot_with_imdsv2_and_all_the_tags(simulate):
     assert spending([launch], simulation.now)["cost_usd"] == pytest.approx(simulation.bill(), rel=0.05)
 
 
+def test_a_volume_is_deleted_though_its_instance_is_seen_terminated_long_after_the_work_ended(simulate):
+    simulation = simulate(Faults(lag=60))
+    boot(simulation)
+    for _ in range(30):  # No controller is running.
+        simulation.tick()
+    assert (simulation.control(), simulation.leftovers()) == ("finished", [])
+
+
 def test_without_spot_capacity_it_falls_back_to_on_demand(simulate):
     simulation = simulate(Faults())
     simulation.strict.refusal = lambda market, *_: "InsufficientInstanceCapacity" if market == "spot" else None

@@ -8,6 +8,7 @@ import pytest
 
 from layouts import MASK, PHOTO, advice, classes, listed, notes, refusal, splits, write, write_table
 from spotsweep.preflight.starter import starter
+from spotsweep.spec.config import Data
 from spotsweep.spec.load import load
 from spotsweep.spec.spec import Spec
 

@@ -270,7 +270,7 @@ class Simulation:
         _, fleet = self.start_fleet()
         for preparation in fleet.preparations().values():
             preparation()
-        return [task.args[0] for task in Ec2Fleet.supervisors(fleet).values()]
+        return [task.args[-1] for task in Ec2Fleet.supervisors(fleet).values()]
 
     def control(self):
         """Run the sweep, and run it again after each death. Returns how it ended."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -273,7 +274,9 @@ def assert_mirrored(result, client=None):
     children = {int(run.data.tags["spotsweep.trial"]): run for run in runs if run.info.run_id != parent.info.run_id}
     for trial in result["trials"]:
         child = children[trial["number"]]
-        steps = [metric.step for metric in client.get_metric_history(child.info.run_id, "val_loss")]
-        assert sorted(steps) == list(range(1, trial["epochs"] + 1))
+        curves = [key for key in child.data.metrics if re.fullmatch(r"(fold\d+/)?val_loss", key)]
+        steps = [sorted(metric.step for metric in client.get_metric_history(child.info.run_id, key)) for key in curves]
+        assert all(curve == list(range(1, len(curve) + 1)) for curve in steps)
+        assert sum(map(len, steps)) == trial["epochs"]
         assert child.data.tags["mlflow.parentRunId"] == parent.info.run_id
     return parent

@@ -176,9 +176,18 @@ def test_the_coarsest_column_that_can_be_split_gives_the_groups(tmp_path):
     flat(tmp_path, "path,label,lesion_id,Patient ID,study", lambda i: f"{i % 2},{i // 2},p{i // 4},s{i // 6}")
     listing = listed(tmp_path)
     assert {item.group for item in listing.items} == {"p0", "p1", "p2"}
-    assert "study has too few values" in notes(listing)
+    assert "too few values of study" in notes(listing)
     assert {item.group for item in listed(tmp_path, *advice(notes(listing))[0]).items} == {None}
     assert len({item.group for item in listed(tmp_path, "data.group_by=lesion_id").items}) == 6
+
+
+def test_paths_that_name_a_person_give_the_groups(tmp_path):
+    write(tmp_path, [f"{('ill', 'well')[i // 6]}/Patient_{i // 2}_view{i % 2}.png" for i in N])
+    listing = listed(tmp_path)
+    written_down = listed(tmp_path, f"data.group_by='{listing.settings['group_by']}'")
+    for each in (listing, written_down):
+        assert sorted(item.group for item in each.items) == [str(i // 2) for i in N]
+    assert {item.group for item in listed(tmp_path, *advice(notes(listing))[0]).items} == {None}
 
 
 def test_a_column_whose_values_do_not_repeat_gives_no_groups(tmp_path):

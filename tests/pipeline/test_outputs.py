@@ -42,7 +42,8 @@ def test_shuffling_the_test_labels_changes_no_choice(tmp_path):
 @pytest.mark.parametrize(
     ("sections", "metric"),
     [
-        ({}, "balanced_accuracy"),
+        ({}, "macro_f1"),
+        ({"search": {"metric": "balanced_accuracy"}}, "balanced_accuracy"),
         ({"evaluate": {"max_fpr": 0.1, "bagging": 2}}, "recall"),
         ({"search": {"metric": "auc"}}, "auc"),
     ],

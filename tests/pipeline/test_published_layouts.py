@@ -108,8 +108,7 @@ def test_chexpert_is_multi_label_but_one_finding_can_be_learnt(tmp_path):
     effusion = advice(message)[0]
     listing = listed(tmp_path, *effusion)
     assert (classes(listing), splits(listing)) == (["0.0", "1.0"], {"train", "val"})
-    by_patient = listed(tmp_path, *effusion, *advice(notes(listing))[0])
-    assert len({item.group for item in by_patient.items}) == 12
+    assert len({item.group for item in listing.items}) == 12
 
 
 def test_aptos_has_an_unlabelled_test_table_and_a_submission(tmp_path):

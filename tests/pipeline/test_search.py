@@ -1,5 +1,6 @@
 import itertools
 import math
+import re
 import statistics
 import threading
 from collections import Counter
@@ -126,6 +127,11 @@ def test_workers_keep_within_a_containers_memory(tmp_path, monkeypatch, limit, w
     assert host.cpu_workers((8, 8)) == workers
 
 
+def finals(sweep):
+    """All but the latencies, which are measured."""
+    return {key: re.sub(rb'"latency_ms":[^}]*', b"", sweep.store.get(key)) for key in sweep.store.list("finals")}
+
+
 def test_stopping_again_and_again_changes_no_weights(tmp_path):
     tree = tiny(augment={"shift": 0.2}, regularize={"dropout": 0.2}, search={"repeats": 2}, evaluate={"bagging": 2})
     sweep = begin(tmp_path / "a", tree)
@@ -137,7 +143,7 @@ def test_stopping_again_and_again_changes_no_weights(tmp_path):
     assert [(t.weights_sha256, t.score, t.epochs) for t in sweep.trials().values()] == [
         (t.weights_sha256, t.score, 4) for t in calm.trials().values()
     ]
-    assert all(sweep.store.get(key) == calm.store.get(key) for key in calm.store.list("finals"))
+    assert finals(sweep) == finals(calm) != {}
 
 
 def test_weights_do_not_depend_on_the_number_of_lanes_or_on_stops(tmp_path):
@@ -148,7 +154,7 @@ def test_weights_do_not_depend_on_the_number_of_lanes_or_on_stops(tmp_path):
     Claims(sweep.store).declare_machine_ended("first")
     alone = work(begin(tmp_path / "b", tree))
     assert weights(work(sweep, "second", lanes=3)) == weights(alone)
-    assert all(sweep.store.get(key) == alone.store.get(key) for key in alone.store.list("finals"))
+    assert finals(sweep) == finals(alone) != {}
 
 
 @pytest.mark.parametrize(

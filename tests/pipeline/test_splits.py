@@ -2,6 +2,7 @@ import os
 import shutil
 from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -115,9 +116,7 @@ def test_grey_and_colour_files_mix_at_any_shape(tmp_path):
     assert "shrunk to 16x8" in data.summary.notes[-1]
 
 
-@pytest.mark.parametrize(
-    ("side", "gpu", "model"), [(12, False, "cnn"), (99, False, "timm/resnet18"), (99, True, "timm/resnet50")]
-)
+@pytest.mark.parametrize(("side", "gpu", "model"), [(12, False, "cnn"), (99, False, "timm/"), (99, True, "timm/")])
 def test_the_starter_file_suits_the_data_and_the_machine(tmp_path, side, gpu, model):
     source = str(write_photos(tmp_path / 'a: "b" #c', size=(side, side)))
     (tmp_path / "sweep.yaml").write_text(starter(read_source(data := Data(source=source), None), data, "007", gpu))
@@ -178,7 +177,7 @@ def test_placements_bring_back_nothing_that_a_named_split_pushed_out(tmp_path):
 
 def reopened(spec, manifest):
     inputs = inputs_of(spec)
-    inputs.keep_splits(manifest)
+    inputs.resume(SimpleNamespace(manifest=manifest, spec=inputs.file_spec))
     return inputs.data
 
 

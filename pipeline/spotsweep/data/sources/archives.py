@@ -26,7 +26,7 @@ Member = tuple[str, int, Callable[[], IO[bytes] | None]]
 
 
 def unpack(archive: Path) -> Path:
-    """Returns the folder of the archive's regular files. Links and devices are never created."""
+    """Return the folder of the archive's regular files. Links and devices are never created."""
     versions = cache_folder(home("cache", "archives") / digest(str(archive)))
     try:
         return get_or_create(versions / digest(fingerprint(archive)), partial(_extract, archive), room=1)

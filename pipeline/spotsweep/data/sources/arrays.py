@@ -55,7 +55,7 @@ def read_cifar(files: SourceFiles, _: Data) -> Listing | None:
 
 
 def read_numpy(files: SourceFiles, _: Data) -> Listing | None:
-    """Reads the members of an .npz file, such as `x_train` and `y_train`, or `images` and `labels`."""
+    """Read the members of an .npz file, such as `x_train` and `y_train`, or `images` and `labels`."""
     if not (members := files.matching(r"\.npy$")):
         return None
     images = _by_split(members, IMAGE_WORDS)

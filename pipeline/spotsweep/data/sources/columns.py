@@ -34,12 +34,12 @@ FALSE = re.compile(r"0([.,]0*)?(e[-+]?\d+)?|false|no|", re.IGNORECASE)
 
 
 def plain(name: str) -> str:
-    """Returns what `File Name` and `file_name` have in common."""
+    """Return what `File Name` and `file_name` have in common."""
     return "".join(words(name)) or name
 
 
 def image_columns(header: Sequence[str], data: Data) -> list[str]:
-    """Returns the columns whose names say that they name the images, the likeliest first."""
+    """Return the columns whose names say that they name the images, the likeliest first."""
     return _named(header, [data.image_column] if data.image_column else IMAGE)
 
 
@@ -51,7 +51,7 @@ def label_columns(header: Sequence[str], data: Data) -> list[str]:
 
 
 def label_column(header: Sequence[str], data: Data, where: str) -> str | None:
-    """Returns the column whose name says that it holds the labels. It refuses several, unless one is `label`."""
+    """Return the column whose name says that it holds the labels. It refuses several, unless one is `label`."""
     found = label_columns(header, data)
     if len(found) > 1 and plain(found[0]) == plain(found[1]):
         raise BadInput(f"{where}: the columns {found[0]} and {found[1]} have the same name. Remove one.")
@@ -88,7 +88,7 @@ def may_name_splits(name: str) -> bool:
 
 
 def split_column(columns: Columns) -> str | None:
-    """Returns the column that is named for the splits, or else one that holds their names or a true/false for one."""
+    """Return the column that is named for the splits, or else one that holds their names or a true/false for one."""
     if named := _named(list(columns), SPLIT):
         return named[0]
     for name, values in columns.items():

@@ -76,7 +76,7 @@ def _list_files(data: Data, fetch: Fetch) -> SourceFiles:
 
 
 def _local_path(source: str, fetch: Fetch) -> Path:
-    """Downloads and unpacks the source, if it needs that."""
+    """Download and unpack the source, if it needs that."""
     if source in DOWNLOADS:
         path = download(source)
     elif source.startswith("s3://"):

@@ -43,7 +43,7 @@ DOWNLOADS = {
 
 
 def download(name: str) -> Path:
-    """Returns the data set's one file, or the folder of its files."""
+    """Return the data set's one file, or the folder of its files."""
     wanted = DOWNLOADS[name]
     folder = home("cache", "downloads", name)
     for file, checksum in wanted.sha256.items():

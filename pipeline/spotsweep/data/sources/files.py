@@ -32,7 +32,7 @@ class SourceFiles:
         return [name for name in self.paths if name not in images]
 
     def matching(self, pattern: str) -> list[Path]:
-        """Returns the files, other than images, in whose own names the regular expression is found."""
+        """Return the files, other than images, in whose own names the regular expression is found."""
         compiled = re.compile(pattern)
         return [self.paths[name] for name in self.others if compiled.search(file_name(name))]
 
@@ -92,7 +92,7 @@ def _regex(token: str) -> str:
 
 
 def apply_exclude(files: SourceFiles, globs: Iterable[str]) -> tuple[SourceFiles, list[str]]:
-    """Returns the files that no glob matches, and a note on what each glob matched."""
+    """Return the files that no glob matches, and a note on what each glob matched."""
     notes = []
     excluded: set[str] = set()
     for glob in globs:

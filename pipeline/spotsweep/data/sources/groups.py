@@ -14,12 +14,12 @@ PERSON_IN_PATH = r"(?i)(?:patient|subject)[ _-]?(\d+)"
 
 
 def assign_groups(listing: Listing, group_by: str | Literal[False] | None) -> None:
-    """Sets each item's group: as `data.group_by` says, or by default from a column such as `patient`."""
+    """Set each item's group: as `data.group_by` says, or by default from a column such as `patient`."""
     columns = {
         name: [values.get(item.name, "") for item in listing.items] for name, values in listing.group_columns.items()
     }
     if group_by is None:
-        _group_by_default(listing, columns)
+        _group_by_default(listing, columns or _people_in_paths(listing.items))
     elif group_by and columns:
         _group_by_column(listing, *next(iter(columns.items())))
     elif group_by:
@@ -27,18 +27,17 @@ def assign_groups(listing: Listing, group_by: str | Literal[False] | None) -> No
 
 
 def _group_by_default(listing: Listing, columns: dict[str, list[str]]) -> None:
-    """Takes the column with the fewest groups. Where columns nest, that keeps the others' groups together too."""
+    """Take the column with the fewest groups. Where columns nest, that keeps the others' groups together too."""
     repeating = [name for name, groups in columns.items() if _count(groups) < len(groups)]
     for name in sorted(repeating, key=lambda name: _count(columns[name])):
         if _can_be_split(listing.items, columns[name]):
             _group_by_column(listing, name, columns[name])
             listing.notes[-1] += f" To turn that off, {how_to_set({'group_by': False})}."
-            listing.settings["group_by"] = name
+            listing.settings["group_by"] = name if listing.group_columns else PERSON_IN_PATH
             return
         listing.notes.append(
-            f"The column {name} has too few values to give each split its own, so one {name} may be in several splits."
+            f"There are too few values of {name} to give each split its own, so one {name} may be in several splits."
         )
-    _suggest_pattern(listing)
 
 
 def _count(groups: list[str]) -> int:
@@ -70,13 +69,9 @@ def _group_by_pattern(items: list[Item], pattern: str) -> None:
             raise BadInput(f"data.group_by: {pattern!r} is not a column, and does not match the name {item.name}.")
 
 
-def _suggest_pattern(listing: Listing) -> None:
+def _people_in_paths(items: list[Item]) -> dict[str, list[str]]:
+    """Return a column of people, if every path names one, as `patient12/scan.png` does."""
     pattern = re.compile(PERSON_IN_PATH)
-    if not all(pattern.search(item.name) for item in listing.items):
-        return
-    groups = [first_group(pattern, item.name) or "" for item in listing.items]
-    if _count(groups) < len(groups) and _can_be_split(listing.items, groups):
-        listing.notes.append(
-            f"Paths such as {listing.items[0].name} seem to name a person who has several images. "
-            f"To keep each person in one split, {how_to_set({'group_by': PERSON_IN_PATH})}."
-        )
+    if not all(pattern.search(item.name) for item in items):
+        return {}
+    return {"person": [first_group(pattern, item.name) or "" for item in items]}

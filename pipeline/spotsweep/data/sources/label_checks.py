@@ -62,7 +62,7 @@ def _are_numbers(counts: Counter[str], column: str) -> bool:
 
 
 def _lists_of_tags(labels: Collection[str]) -> list[str]:
-    """Returns the labels that list several tags, or none if the labels are merely names of several words."""
+    """Return the labels that list several tags, or none if the labels are merely names of several words."""
     if lists := list(filter(LIST.fullmatch, labels)):
         return lists
     for separator in "|;, ":
@@ -87,7 +87,7 @@ def _are_combinations(labels: set[frozenset[str]], separator: str) -> bool:
 
 
 def _tags_in_rows(items: list[Item]) -> dict[str, set[str]]:
-    """Returns the labels of each image that has several, or none if they are few enough to be mistakes."""
+    """Return the labels of each image that has several, or none if they are few enough to be mistakes."""
     rows = Counter(item.name for item in items)
     labels = defaultdict(set)
     for item in items:
@@ -125,7 +125,7 @@ def _refuse_two_spellings(listing: Listing) -> None:
 
 
 def _normalised(label: str) -> str:
-    """Returns what `Sea lion`, `sea_lion` and `sea lion.`, or `1` and `1.0`, have in common."""
+    """Return what `Sea lion`, `sea_lion` and `sea lion.`, or `1` and `1.0`, have in common."""
     spaced = re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", label.casefold())
     trimmed = spaced.rstrip(".,;: ") or spaced
     return re.sub(r"^(\d+)[.,]0+$", r"\1", trimmed)

@@ -78,7 +78,7 @@ def _no_column(key: str, given: str | None, file: Path, header: list[str]) -> Ba
 
 
 def _labels(table: Any, listing: Listing) -> list[str]:
-    """Returns each row's label, which is empty if it has none. Hugging Face stores the classes' names apart."""
+    """Return each row's label, which is empty if it has none. Hugging Face stores the classes' names apart."""
     info = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}")).get("info", {})
     feature = (info.get("features") or {}).get(listing.label_column, {})
     names = [tidy(name) for name in feature.get("names", [])] if isinstance(feature, dict) else []
@@ -103,7 +103,7 @@ def _splits(file: Path, candidates: columns.Columns) -> dict[int, str | None]:
 
 
 def _positions(table: Any) -> list[tuple[int, int]]:
-    """Returns the row group of each row, and its index there."""
+    """Return the row group of each row, and its index there."""
     sizes = [table.metadata.row_group(row_group).num_rows for row_group in range(table.num_row_groups)]
     return [(row_group, index) for row_group, size in enumerate(sizes) for index in range(size)]
 

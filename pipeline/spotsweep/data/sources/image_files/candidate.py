@@ -51,13 +51,13 @@ def agree(first: dict[str, str], second: dict[str, str]) -> bool:
 
 
 def _split_of_folder(folder: str, label: str = "") -> str | None:
-    """Returns the split that the path names, unless that part of it is the class, as `train` may be."""
+    """Return the split that the path names, unless that part of it is the class, as `train` may be."""
     parts = [part for part in folder.split("/") if part != label]
     return next(filter(None, map(split_named, parts)), None)
 
 
 def held_out_split(folder: str) -> str | None:
-    """Returns val or test if a folder of the path mentions it, as `Final_Test` does."""
+    """Return val or test if a folder of the path mentions it, as `Final_Test` does."""
     splits = [split_named(part) or split_within(part) for part in folder.split("/")]
     return next((split for split in splits if split in ("val", "test")), None)
 

@@ -37,7 +37,7 @@ class LabelChoice:
         self.tables: list[Table] = []  # All that name the images. Any of them may give the groups.
 
     def decide(self) -> Candidate | None:
-        """Returns None if nothing labels the images."""
+        """Return None if nothing labels the images."""
         if self._files.table:
             _refuse_second_origin(self._data)
             self.tables = search.named_tables(self._finder, self._data)
@@ -88,7 +88,7 @@ class LabelChoice:
         return agree(first.labels, other.labels)
 
     def _gather(self) -> list[Candidate]:
-        """Returns the plausible candidates, with the one to use first."""
+        """Return the plausible candidates, with the one to use first."""
         tables = [table for table in self.tables if not self._adds_nothing(table)]
         if declaring := [table for table in tables if table.declares_labels]:
             return self._gather_with_declared_labels(declaring)
@@ -185,7 +185,7 @@ def _choices(candidates: list[Candidate]) -> str:
 
 
 def _restating_column(table: Table, candidate: Candidate) -> str | None:
-    """Returns a column that gives the same classes as the candidate does."""
+    """Return a column that gives the same classes as the candidate does."""
     for name in table.class_columns:
         values = table.by_image(table.columns[name])
         if not candidate.labels.keys().isdisjoint(values) and agree(values, candidate.labels):
@@ -194,7 +194,7 @@ def _restating_column(table: Table, candidate: Candidate) -> str | None:
 
 
 def _note_on_unused_splits(tables: list[Table], chosen: Candidate) -> list[str]:
-    """Lists of splits beside class folders are offered and not imposed, so that a source's splits never change."""
+    """List of splits beside class folders are offered and not imposed, so that a source's splits never change."""
     lists = [table for table in tables if table.split or table.split_column]
     has_splits = len({table.split for table in lists}) > 1 or any(table.split_column for table in lists)
     if not has_splits or any(image.split for image in chosen.images):
@@ -208,7 +208,7 @@ def _note_on_unused_splits(tables: list[Table], chosen: Candidate) -> list[str]:
 
 
 def no_labels(files: SourceFiles) -> BadInput:
-    """Returns the refusal for images that nothing labels."""
+    """Return the refusal for images that nothing labels."""
     problem = (
         f"data.source: found no labels for its {len(files.images):,} images, such as {tidy(files.images[0])}. "
         "Put them in a folder for each class, add a labels CSV, or set data.label_pattern."

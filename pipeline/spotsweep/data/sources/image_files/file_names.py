@@ -18,7 +18,7 @@ NOT_CLASSES = {
 
 
 def from_file_names(files: SourceFiles, pattern: str) -> Candidate:
-    """Refuses a pattern that leaves out more than a few images, apart from those of an unlabelled test folder."""
+    """Refuse a pattern that leaves out more than a few images, apart from those of an unlabelled test folder."""
     candidate = _apply(files, pattern)
     if missed := _missed(files, candidate):
         raise BadInput(
@@ -29,12 +29,12 @@ def from_file_names(files: SourceFiles, pattern: str) -> Candidate:
 
 
 def plausible_patterns(files: SourceFiles) -> list[Candidate]:
-    """Returns the usual patterns that find words in the names that could be classes."""
+    """Return the usual patterns that find words in the names that could be classes."""
     return [candidate for candidate in _fitting(files, USUAL_PATTERNS) if all(map(_may_be_class, candidate.classes))]
 
 
 def possible_patterns(files: SourceFiles) -> list[Candidate]:
-    """Returns patterns for the fields of names such as `26_0_1.jpg`. Only the user knows which is the label."""
+    """Return patterns for the fields of names such as `26_0_1.jpg`. Only the user knows which is the label."""
     return list(_fitting(files, FIELD_PATTERNS))
 
 
@@ -67,7 +67,7 @@ def _apply(files: SourceFiles, pattern: str) -> Candidate:
 
 
 def _missed(files: SourceFiles, candidate: Candidate) -> list[str]:
-    """Returns the images outside test folders that have no label, or none if they are under 5%."""
+    """Return the images outside test folders that have no label, or none if they are under 5%."""
     unlabelled = [name for name in files.images if name not in candidate.labels]
     if not candidate.images:
         return unlabelled

@@ -30,7 +30,7 @@ class Masks:
 
 
 def find_masks(files: SourceFiles) -> list[Masks]:
-    """Finds masks by their names. Where they leave doubt, masks must be flat regions, and the other images not."""
+    """Find masks by their names. Where they leave doubt, masks must be flat regions, and the other images not."""
     stems = {name: stem_of(name) for name in files.images}
     by_stem = defaultdict(list)  # By path without its suffix.
     for name in files.images:
@@ -66,7 +66,7 @@ def _in_mask_folders(stems: dict[str, str]) -> list[Masks]:
 
 
 def _named_as_masks(stems: dict[str, str], by_stem: dict[str, list[str]]) -> list[Masks]:
-    """Finds names with a word such as `mask`, and names that add any word to that of an image beside them."""
+    """Find names with a word such as `mask`, and names that add any word to that of an image beside them."""
     by_glob = defaultdict(list)
     doubtful = set()
     for name, stem in stems.items():
@@ -85,7 +85,7 @@ def _named_as_masks(stems: dict[str, str], by_stem: dict[str, list[str]]) -> lis
 
 
 def _in_another_format(by_stem: dict[str, list[str]]) -> list[Masks]:
-    """Finds `x.png` beside `x.jpg`."""
+    """Find `x.png` beside `x.jpg`."""
     by_suffix = defaultdict(list)
     for names in by_stem.values():
         if len(names) > 1:

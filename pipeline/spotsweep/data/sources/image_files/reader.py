@@ -38,7 +38,7 @@ def read_image_files(files: SourceFiles, data: Data) -> Listing | None:
 
 
 def _predictions(files: SourceFiles) -> list[str]:
-    """Returns the files that `predict` wrote. They are read only if a setting names them."""
+    """Return the files that `predict` wrote. They are read only if a setting names them."""
     return [name for name in table_names(files) if is_predictions(files.paths[name])]
 
 

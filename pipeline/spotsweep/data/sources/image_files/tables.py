@@ -89,7 +89,7 @@ def _labels(table: Table) -> list[str]:
 
 
 def unclear_labels(table: Table) -> BadInput:
-    """Returns the refusal for a table that names the images and does not show which column holds their labels."""
+    """Return the refusal for a table that names the images and does not show which column holds their labels."""
     if table.data.label_column:
         return no_such_column("label_column", table.data.label_column, tidy(table.name), list(table.columns))
     others = [name for name in table.columns if name and name != table.image_column]
@@ -124,6 +124,6 @@ def _add_training_folders(candidate: Candidate, folders: Candidate) -> None:
 
 
 def _common_folder(tables: list[Table], images: list[Labelled]) -> str:
-    """Returns the folder of the tables, with its slash, if the images lie below it. Otherwise it is the root."""
+    """Return the folder of the tables, with its slash, if the images lie below it. Otherwise it is the root."""
     common = posixpath.commonpath([folder_of(table.name) for table in tables]) + "/"
     return common if all(image.name.startswith(common) for image in images) else ""

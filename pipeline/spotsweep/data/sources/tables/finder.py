@@ -31,7 +31,7 @@ class Finder:
         return _key(path) in self._keys or _key(_without_address(path)) in self._keys
 
     def find(self, cell: str, folder: str, split: str | None, label: str, where: str) -> str | None:
-        """Returns the image's name. The table's folder and the row's split and label choose among namesakes."""
+        """Return the image's name. The table's folder and the row's split and label choose among namesakes."""
         path = cell.replace("\\", "/")
         if exact := self._exact(path, folder):
             return exact
@@ -103,7 +103,7 @@ def _key(path: str) -> str:
 
 
 def _without_address(path: str) -> str:
-    """Returns the path in a URL, or in the addresses of Label Studio's uploads and local files."""
+    """Return the path in a URL, or in the addresses of Label Studio's uploads and local files."""
     local = path.partition("?d=")[2] or path.partition("?")[0]
     return unquote(UPLOAD_PREFIX.sub("", local))
 

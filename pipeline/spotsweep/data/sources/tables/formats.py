@@ -34,7 +34,7 @@ def is_table(name: str) -> bool:
 
 
 def readings(path: Path, lines: int | None = None) -> list[Reading]:
-    """Returns the ways to read a file. Given `lines`, it reads only that many, and passes over what is damaged."""
+    """Return the ways to read a file. Given `lines`, it reads only that many, and passes over what is damaged."""
     try:
         return FORMATS[suffix_of(path.name)](path, lines)
     except OSError as error:
@@ -70,7 +70,7 @@ def _separated(text: str, delimiter: str) -> Reading:
 
 
 def _spaced(text: str) -> Reading:
-    """Reads `path label` lines. If their lengths differ, or a path has spaces, each is a path and one label."""
+    """Read `path label` lines. If their lengths differ, or a path has spaces, each is a path and one label."""
     numbered = enumerate(map(str.strip, text.split("\n")), 1)
     lines = {number: line for number, line in numbered if line and not line.startswith("#")}
     fields = {number: line.split() for number, line in lines.items()}

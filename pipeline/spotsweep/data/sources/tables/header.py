@@ -69,7 +69,7 @@ def _possible_columns(rows: list[Row], finder: Finder, data: Data) -> list[int]:
 
 
 def _as_header(above: list[str], first_row: list[str]) -> list[str] | None:
-    """Returns None for a title or a comment. R and CelebA leave out the name of the first column."""
+    """Return None for a title or a comment. R and CelebA leave out the name of the first column."""
     width = _filled(first_row)
     if _filled(above) < max(width - 1, min(width, 2)) or above[0].startswith("#"):
         return None

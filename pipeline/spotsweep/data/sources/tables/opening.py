@@ -14,7 +14,7 @@ LINES_EXAMINED = 200
 
 
 def open_table(name: str, finder: Finder, data: Data, *, required: bool) -> Table | None:
-    """Reads a table if its first rows name the images. One that is `required` may name few, or none that exist."""
+    """Read a table if its first rows name the images. One that is `required` may name few, or none that exist."""
     path = finder.files.root / name
     heads = [list(rows) for rows in readings(path, LINES_EXAMINED)]
     layouts = {index: layout for index, rows in enumerate(heads) if (layout := find_layout(rows, finder, data))}
@@ -60,7 +60,7 @@ def _width(layout: Layout, rows: list[Row]) -> int:
 
 
 def _body(path: Path, layout: Layout, reading: Reading) -> list[Row]:
-    """Returns the rows after the header, all of one width."""
+    """Return the rows after the header, all of one width."""
     rows = [row for row in reading if row.line >= layout.start and row.cells != layout.header]
     width = _width(layout, rows)
     for line, cells in rows:

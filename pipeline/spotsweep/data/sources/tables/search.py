@@ -23,7 +23,7 @@ MODEL_COLUMNS = {"confidence", "probability", "prob", "prediction", "predicted",
 
 
 def named_tables(finder: Finder, data: Data) -> list[Table]:
-    """Opens the table that is `data.source`, or those that `data.labels` names."""
+    """Open the table that is `data.source`, or those that `data.labels` names."""
     files = finder.files
     wanted = [data.labels] if isinstance(data.labels, str) else data.labels or []
     names = [files.table] if files.table else [name for text in wanted for name in _locate(text, files)]
@@ -63,7 +63,7 @@ def _open_required(name: str, finder: Finder, data: Data) -> Table:
 
 
 def find_tables(finder: Finder, data: Data, notes: list[str], *, strict: bool) -> list[Table]:
-    """Opens the tables that name the images, except a model's. Unless `strict`, it passes over damaged ones."""
+    """Open the tables that name the images, except a model's. Unless `strict`, it passes over damaged ones."""
     tables = []
     for name in table_names(finder.files):
         if MODEL_OUTPUT.search(stem_of(name)):
@@ -81,7 +81,7 @@ def find_tables(finder: Finder, data: Data, notes: list[str], *, strict: bool) -
 
 
 def table_names(files: SourceFiles) -> list[str]:
-    """Returns the files that may be tables of labels."""
+    """Return the files that may be tables of labels."""
     names = list(filter(is_table, files.others))
     counts = Counter(map(folder_of, names))
     return [name for name in names if counts[folder_of(name)] <= MOST_IN_A_FOLDER]
@@ -95,7 +95,7 @@ def _holds_model_output(table: Table) -> bool:
 
 
 def sets_of(tables: list[Table]) -> list[list[Table]]:
-    """Returns the sets of tables that complete each other, with the likeliest to hold the labels first."""
+    """Return the sets of tables that complete each other, with the likeliest to hold the labels first."""
     sets: list[list[Table]] = []
     for table in tables:
         for members in sets:

@@ -5,6 +5,7 @@ python benchmarks/fastai_peer.py TIMM_MODEL SIDE SECONDS
 
 import sys
 import time
+import timeit
 
 BEGAN = time.monotonic()
 
@@ -33,16 +34,14 @@ setup_seconds = time.monotonic() - BEGAN
 learner.unfreeze()
 images, _ = loaders.one_batch()
 state = {key: value.clone() for key, value in learner.model.state_dict().items()}
-for _ in range(2):
-    began = time.monotonic()
-    learner.model.train()(images).sum().backward()
-image_seconds = (time.monotonic() - began) / len(images)
+step_seconds = min(timeit.repeat(lambda: learner.model.train()(images).sum().backward(), number=1, repeat=4))
+image_seconds = step_seconds / len(images)
 learner.model.load_state_dict(state)
 learner.model.zero_grad()
 
 files = fastai.get_image_files("images/test")
 left = seconds - setup_seconds - len(files) * image_seconds / 3
-epochs = max(1, round(left / (len(loaders.train_ds) * image_seconds)) - 1)  # One more comes first, frozen.
+epochs = max(1, round(left / (len(loaders.train_ds) * image_seconds)))  # The frozen epoch before them is not counted.
 with learner.no_bar(), learner.no_logging():
     learner.fine_tune(epochs)
     probabilities, _ = learner.get_preds(dl=loaders.test_dl(files))

@@ -15,7 +15,7 @@ from spotsweep.scoring.objective import Objective
 from spotsweep.spec.load import blaming, load, parse_yaml, with_changes
 from spotsweep.spec.references import locate
 from spotsweep.spec.resolve import DEFAULTS_VERSION
-from spotsweep.spec.spec import TRAINING_SECTIONS, Spec, Tree
+from spotsweep.spec.spec import MACHINE_SETTINGS, TRAINING_SECTIONS, Spec, Tree
 from spotsweep.state import keys
 from spotsweep.state.sweep import Sweep, holds_sweep
 from spotsweep.store import FolderStore
@@ -88,9 +88,12 @@ class Inputs:
         if not spec.backbones and spec.config.search.fine_tune != "auto":
             raise BadInput(f"{self.path}: search.fine_tune: has no effect without search.probe_backbones. Remove it.")
         if spec.backbones and spec.config.search.fine_tune == "auto":
-            has_begun = self._stored is not None and self._stored.spec.config.search.fine_tune is True
-            return self._changed(spec.given, {"search": {"fine_tune": has_begun or self._has_gpu()}})
+            has_begun = self._stored is not None and not all(map(spec.is_probe, self._stored.trials()))
+            return self._changed(spec.given, {"search": {"fine_tune": has_begun or self._trains_on_gpu()}})
         return spec
+
+    def _trains_on_gpu(self) -> bool:
+        return self.config.train.device != "cpu" and self._has_gpu()
 
     def _completed(self) -> Spec:
         """Give a minimal file for photos the sections that `init` would write, or did when the sweep began."""
@@ -101,7 +104,8 @@ class Inputs:
 
         if not suits_pretrained(self.listing, self.config.data):
             return self.file_spec
-        spec = self._changed(parse_yaml(training_sections(self.listing, self.config.data, self._has_gpu())), given)
+        sections = training_sections(self.listing, self.config.data, self._trains_on_gpu())
+        spec = self._changed(parse_yaml(sections), given)
         try:
             self._weights = pretrained_weights(spec, warn)
         except SweepError:
@@ -173,4 +177,5 @@ def _probing_sections(stored: Spec) -> Tree:
     if not stored.backbones:
         return {}
     search = {key: stored.tree["search"][key] for key in ("probe_backbones", "folds", "trials")}
-    return {name: stored.tree[name] for name in TRAINING_SECTIONS} | {"search": search}
+    train = {key: value for key, value in stored.tree["train"].items() if f"train.{key}" not in MACHINE_SETTINGS}
+    return {name: stored.tree[name] for name in TRAINING_SECTIONS} | {"train": train, "search": search}

@@ -15,6 +15,7 @@ from spotsweep.errors import BadInput, SweepError
 from spotsweep.evaluation.outputs import save_outputs
 from spotsweep.filesystem import home
 from spotsweep.preflight.checks import pretrained_weights
+from spotsweep.preflight.starter import training_sections
 from spotsweep.spec.backbones import STARTER_BACKBONES
 from spotsweep.spec.data_spec import DataSpec
 from spotsweep.spec.load import load
@@ -220,6 +221,23 @@ def test_a_sweep_with_no_backbone_to_download_says_what_to_do(tree):
         pretrained_weights(Spec(tree | {"model": {"name": ABSENT}}), print)
 
 
+def test_a_backbone_that_cannot_be_downloaded_gets_no_dry_run(tree, tmp_path):
+    (spec := tmp_path / "sweep.yaml").write_text(json.dumps(tree | {"model": {"name": {"choice": [ABSENT, GOOD]}}}))
+    assert len(inputs_of(spec).dry_run_models(strict=True)) == 1
+
+
+def test_the_screening_sample_reaches_a_rare_class():
+    assert screening.rows_to_show_each_class(np.array([0, 1] * 10)) == 10
+    assert screening.rows_to_show_each_class(np.array([0] * 300 + [1] * 2 + [0] * 99)) == 302
+
+
+def test_a_few_patients_get_no_folds(here):
+    write_photos(here / "photos", "ab", count=3)
+    (spec := here / "sweep.yaml").write_text("data: {source: photos}")
+    inputs = inputs_of(spec)
+    assert "folds" not in training_sections(inputs.listing, inputs.config.data, gpu=False)
+
+
 def test_a_minimal_file_gets_backbones_for_photos_and_keeps_what_its_sweep_began_with(here, monkeypatch, capsys):
     write_photos(here / "photos", count=6, size=(70, 90))
     (spec := here / "sweep.yaml").write_text("data: {source: photos}\nsearch: {trials: 3}")
@@ -229,12 +247,14 @@ def test_a_minimal_file_gets_backbones_for_photos_and_keeps_what_its_sweep_began
     assert set(inputs.spec.backbones) == set(STARTER_BACKBONES) and inputs.data.summary.size == (224, 224)
     assert (len(inputs.spec.plan), inputs.spec.config.search.folds) == (3, 5)
     assert len(inputs_of(spec, has_gpu=True).spec.plan) == 6
+    assert len(inputs_of(spec, "train.device=cpu", has_gpu=True).spec.plan) == 3
+    assert inputs_of(spec, "train.cuda_graph=false").spec.backbones
     assert inputs_of(spec, "train.epochs=1").spec.config.model.name == "cnn"
 
     for stored_tree in (inputs_of(spec, has_gpu=True).spec.tree, inputs.file_spec.tree):
         metadata = {"spec": stored_tree, "defaults": 1}
         sweep = begin(here / "out", {"data": {"source": "digits"}})
         sweep.store.put("sweep.json", json.dumps(sweep.metadata.model_dump() | metadata).encode())
-        (resumed := inputs_of(spec)).resume(Sweep(sweep.store))
+        (resumed := inputs_of(spec, has_gpu=True)).resume(Sweep(sweep.store))
         assert (resumed.spec.tree, resumed.defaults_version) == (stored_tree, 1)
         sweep.store.delete("sweep.json")

@@ -20,7 +20,7 @@ from spotsweep_aws.ec2.ledger import Ledger
 from spotsweep_aws.ec2.offers import instance_types, machine_image
 from spotsweep_aws.ec2.reaper import reap
 from spotsweep_aws.ec2.supervisor import InstanceSupervisor
-from spotsweep_aws.errors import is_logged_out
+from spotsweep_aws.errors import is_logged_out, is_transient
 from spotsweep_aws.s3 import S3Store, prepared_data
 from spotsweep_aws.secrets import delete_secret, put_secret
 from spotsweep_aws.stack import Stack
@@ -162,7 +162,12 @@ class Ec2Fleet:
 
     def _waits_for_probes(self, slot: int) -> bool:
         """Probes run one at a time, so the first instance does them before any other is launched."""
-        return slot > 0 and 0 in self._active_slots and self._sweep.is_probing()
+        try:
+            return slot > 0 and 0 in self._active_slots and self._sweep.is_probing()
+        except Exception as error:
+            if is_transient(error):  # The first instance's supervisor decides how long an outage may last.
+                return True
+            raise
 
     def stop(self) -> None:
         self._stopping.set()

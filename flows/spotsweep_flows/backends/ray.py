@@ -111,7 +111,7 @@ class RayFleet:
         config = self._sweep.spec.config
         resources = self._ray.cluster_resources()
         on_gpu = bool(resources.get("GPU")) and config.train.device != "cpu"
-        threads = config.search.threads or 1
+        threads = config.search.threads or self._default_threads(on_gpu)
         capacity = resources["GPU"] if on_gpu else resources.get("CPU", 0) // threads
         max_workers = config.search.workers or int(capacity) or 1
         pending = self._sweep.pending(finals_only=time.time() >= self._wrap_up_at)
@@ -122,6 +122,12 @@ class RayFleet:
             remote = self._ray.remote(num_cpus=threads, num_gpus=int(on_gpu), max_retries=0, max_calls=1)(work)
             machine = f"ray-{uuid.uuid4().hex[:12]}"
             self._running[remote.remote(machine, task_config)] = machine
+
+    def _default_threads(self, on_gpu: bool) -> int:
+        """Probes run one at a time, so on CPUs their sweep's workers each get a whole node."""
+        if on_gpu or not self._sweep.spec.backbones:
+            return 1
+        return max(1, *(int(node["Resources"].get("CPU", 0)) for node in self._ray.nodes() if node["Alive"]))
 
     def _task_config(self, placement: Placement) -> TaskConfig:
         return TaskConfig(self._sweep.store.url, self._stop_key, self._wrap_up_at, self._inputs.storage_url, placement)

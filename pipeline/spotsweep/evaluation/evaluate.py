@@ -120,7 +120,10 @@ class Evaluation:
             model = final.trial.recipe.model.architecture
             if outcome and outcome.profile and all(model != row.model for row in found):
                 trial = final.trial
-                found.append(Architecture(model=model, trial=trial.number, score=trial.score, **dict(outcome.profile)))
+                profile = dict(outcome.profile)
+                found.append(
+                    Architecture(model=model, trial=trial.number, state=trial.state, score=trial.score, **profile)
+                )
         return found
 
     @cached_property

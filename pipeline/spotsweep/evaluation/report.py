@@ -58,7 +58,9 @@ def render_report(evaluation: Evaluation, result: SweepResult, best_yaml: str) -
         varied=varied,
         has_curves=not all(trial.recipe.model.is_probe_only for trial in scored),
         uniform={key for key, axis in axes(sweep.spec.space) if isinstance(axis, Range) and axis.kind != "log"},
-        importance=importances(scored, varied, sweep.metadata.objective.sign),
+        importance=importances(
+            [trial for trial in scored if not trial.screening], varied, sweep.metadata.objective.sign
+        ),
         rates=evaluation.counts.rates(),
         aucs=metrics.aucs(evaluation.labels["test"], evaluation.rule.calibrated_logits(evaluation.logits["test"])),
         fit=fit,

@@ -102,6 +102,8 @@ def dry_run_models(
     if data.channels == 1 and any(recipe.augment.saturation for recipe in spec.corners):
         raise BadInput("augment.saturation: the images are grey. Remove it.")
     recipes = [resolve(recipe, train_images=sum(data.counts["train"])) for recipe in spec.corners]
+    if spec.backbones:  # One that could not be downloaded fails its own trial.
+        recipes = [recipe for recipe in recipes if bundle_path(recipe.model.name) in files]
     doubtful = [recipe for recipe in recipes if _needs_dry_run(recipe, data.shape)]
     variants = list(_variants(doubtful))
     untried = [recipe for recipe in variants if read_cached(_pass_file(recipe, data.shape)) is None]
@@ -111,7 +113,7 @@ def dry_run_models(
             errors.append(f"{recipe.model.name}: {error}")
         elif not _has_user_code(recipe):  # The user's code may depend on anything, so its passes are not cached.
             write_cached(_pass_file(recipe, data.shape), b"", room=MAX_CACHED_PASSES)
-    all_failed = len(errors) == len(variants) and len(doubtful) == len(spec.corners)
+    all_failed = len(errors) == len(variants) and len(doubtful) == len(recipes)
     return errors[0] if errors and all_failed else None
 
 

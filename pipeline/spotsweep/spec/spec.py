@@ -39,6 +39,7 @@ CHANGEABLE = (
     "search.max_minutes",
     "search.stall_minutes",
 )
+MACHINE_SETTINGS = {"train.device", "train.cuda_graph"}  # They say where and how fast to train, and not what.
 TRAINING_SECTIONS = ("model", "optimizer", "augment", "regularize", "train")
 DEFAULT_TRIALS = 20
 MAX_GRID = 100_000
@@ -102,7 +103,7 @@ class Spec:
     @property
     def is_minimal(self) -> bool:
         """Whether the file says nothing about what to train, or how."""
-        keys = space.flatten(self.given).keys() - {"train.device"}
+        keys = space.flatten(self.given).keys() - MACHINE_SETTINGS
         says_how = any(space.is_under(key, *TRAINING_SECTIONS, "search.probe_backbones") for key in keys)
         return not (says_how or self.swept or self.config.search.strategy == "grid")
 

@@ -64,6 +64,7 @@ class Architecture(Profile):
 
     model: dict[str, Any]
     trial: int
+    state: TrialState  # A pruned trial's score is from fewer epochs, or from a subsample.
     score: float | None
 
 

@@ -119,7 +119,8 @@ class FinalTask:
         rows = np.arange(count)
         if final.kind == FinalKind.ENSEMBLE_MEMBER:
             rows = np.random.default_rng(seed).integers(count, size=count)
-        epochs = statistics.median_high(final.trial.best_epochs) + 1 if final.refit else None
+        first_repeat = final.trial.best_epochs[: self._runner.sweep.spec.config.search.folds or 1]
+        epochs = statistics.median_high(first_repeat) + 1 if final.refit else None
         return Split(rows, self._context.holdout.val, epochs)
 
     def _out_of_sample_logits(self) -> Tensor | None:

@@ -22,10 +22,14 @@ LOSS_SLACK = 0.02  # plus this much, which counts when both are nearly flawless.
 
 
 def subsample(runner: TrialRunner) -> np.ndarray:
-    """Return the first training rows. They are in the order of their hashes, so they are a random sample."""
-    context = runner.context
-    wanted = min(max(MIN_IMAGES, IMAGES_PER_CLASS * context.shape.classes), ENOUGH_HELD_OUT)
-    return np.arange(min(wanted, context.train_count))
+    """Return enough of the first training rows to show each class. In the order of their hashes, they are random."""
+    labels = runner.context.images.labels[: runner.context.train_count]
+    return np.arange(min(max(MIN_IMAGES, rows_to_show_each_class(labels)), ENOUGH_HELD_OUT, len(labels)))
+
+
+def rows_to_show_each_class(labels: np.ndarray) -> int:
+    """Return the length of the shortest prefix that has IMAGES_PER_CLASS of each class, or all of a rarer one."""
+    return 1 + max(int(np.flatnonzero(labels == label)[:IMAGES_PER_CLASS][-1]) for label in np.unique(labels))
 
 
 def screen(recipe: ResolvedRecipe, runner: TrialRunner) -> Epoch:

@@ -1,11 +1,16 @@
 """Formatting values for people to read."""
 
+import math
 import re
 from typing import Any
 
 # A password follows `user:` or `password=`. A reference to a variable is no secret, so it does not match.
 PASSWORD_IN_URL = re.compile(r"(://[^\s:/@]*):(?!\$\{\w+\}@)\S*@")
 PASSWORD_IN_QUERY = re.compile(r"(password=)(?!\$\{)[^\s&]*", re.IGNORECASE)
+METRIC_NAMES = {"auc": "AUC", "map": "mean average precision", "rmse": "RMSE", "mae": "MAE", "r2": "R²"}
+METRIC_NAMES |= {"brier": "Brier score", "mse": "squared error", "coverage": "coverage of the 90% intervals"}
+DECIMAL_METRICS = ("auc", "loss", "r2")
+METRICS_WITH_UNITS = ("rmse", "mae")
 
 
 def describe(params: dict[str, Any]) -> str:
@@ -25,6 +30,20 @@ def brief(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def metric_name(metric: str) -> str:
+    return METRIC_NAMES.get(metric) or metric.replace("_", " ").replace("f1", "F1")
+
+
+def score(value: float | None, metric: str = "") -> str:
+    """Format a score in its own units, as a decimal, or as a percentage, whichever is usual for the metric."""
+    if value is None or math.isnan(value):
+        return "undefined"
+    metric = metric.removeprefix("baseline_")
+    if metric in METRICS_WITH_UNITS:
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return f"{value:.4f}" if metric in DECIMAL_METRICS else f"{value:.1%}"
 
 
 def duration(seconds: float) -> str:

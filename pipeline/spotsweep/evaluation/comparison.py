@@ -1,23 +1,24 @@
 """A paired comparison of two finished models, on images that neither was trained or chosen on."""
 
-import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
 from spotsweep.data.dataset import Manifest
 from spotsweep.data.listing import Item
+from spotsweep.formatting import counted
 from spotsweep.hashing import image_hash
 from spotsweep.scoring.objective import Objective
-from spotsweep.scoring.significance import PairedTest, Predictions, paired_test
+from spotsweep.scoring.significance import CONFIDENCE, FEWEST_WINS, Lead
 from spotsweep.serving.classifier import Classifier
+from spotsweep.tasks.base import Task
 
 BATCH_SIZE = 256
-MIN_PROBABILITY = 1e-12  # A model also gives this probability to a class that it does not know.
-MIN_SHARED_IMAGES = 10  # It takes this many to tell whether two data sets label their images alike.
+MIN_SHARED_IMAGES = 10  # It takes this many to tell whether two data sets label their images alike,
+MAX_SHARED_IMAGES = 5_000  # and this many are plenty.
 MIN_KAPPA = 0.5  # Cohen's kappa between two data sets' labels. It leaves room for corrected labels.
 
 
@@ -31,6 +32,31 @@ class Model:
 
 
 @dataclass(frozen=True)
+class PairedTest:
+    """This is the result of testing the second model against the first."""
+
+    metric: str
+    images: int
+    scores: tuple[float, float]
+    lead: Lead
+
+    def explain(self) -> str:
+        old_score, new_score = self.scores
+        images = counted(self.images, "image")
+        scores = f"{self.metric} went from {old_score:.4g} to {new_score:.4g} on {images} that are new to both"
+        level = f"at {CONFIDENCE:.0%} confidence"
+        lead = self.lead
+        if lead.is_better:
+            return f"{scores}, which is better {level} (p = {lead.p_better:.2g})."
+        if lead.is_worse:
+            return f"{scores}, which is worse {level} (p = {lead.p_worse:.2g})."
+        undecided = f"{scores}, which shows no difference {level} (p = {min(lead.p_better, lead.p_worse):.2g})."
+        if lead.more_images is None:
+            return f"{undecided} It takes at least {FEWEST_WINS} more images, on which the models differ, to settle it."
+        return f"{undecided} If that gap holds, about {lead.more_images:,} more images in the test split would settle it."
+
+
+@dataclass(frozen=True)
 class Comparison:
     """A comparison holds the paired test of two models, and counts the images that the test had to leave out."""
 
@@ -38,13 +64,20 @@ class Comparison:
     missing: int  # Images that would have counted, but are gone from the source or have changed.
 
 
-def task_difference(first: Model, second: Model) -> str | None:
-    """Return why the second model seems to be for another task than the first, or None. It may know more classes."""
+def kind_difference(first: Model, task: Task) -> str | None:
+    """Return why a model's predictions cannot be scored as those of this task, or None if they can."""
+    return None if isinstance(first.classifier.rule, task.rule_type) else f"only one of the two is for {task.name}"
+
+
+def task_difference(first: Model, second: Model, task: Task) -> str | None:
+    """Return why the second model, whose task is given, seems to be for another problem. It may know more classes."""
+    if difference := kind_difference(first, task):
+        return difference
     if lost := [name for name in first.classifier.classes if name not in second.classifier.classes]:
         return f"it lacks the class {lost[0]!r}"
-    pairs = _shared_labels(first, second)
+    pairs = _shared_labels(first, second, task)
     if len(pairs) >= MIN_SHARED_IMAGES and len(set(pairs)) > 1:
-        if _kappa(pairs) >= MIN_KAPPA:
+        if _kappa(pairs[:MAX_SHARED_IMAGES], task) >= MIN_KAPPA:
             return None
         relabelled = sum(old != new for old, new in pairs)
         return f"its data gives other labels to {relabelled:,} of {len(pairs):,} shared images"
@@ -53,30 +86,31 @@ def task_difference(first: Model, second: Model) -> str | None:
     return f"its data is {second.source}, which has too few images in common with {first.source}"
 
 
-def compare(first: Model, second: Model, items: list[Item], objective: Objective) -> Comparison:
-    """Compare the models on the second one's test images, found among `items`. `objective` is the second one's."""
+def compare(first: Model, second: Model, items: list[Item], task: Task, objective: Objective) -> Comparison:
+    """Compare the models on the second one's test images, found among `items`, by its task and its objective."""
     group_of = unseen_images(first.manifest, second.manifest)
-    classes = list(dict.fromkeys([*second.classifier.classes, *first.classifier.classes]))
     images = _find(set(group_of), _likeliest_first(items, second.manifest, group_of))
     found: list[str] = []
-    first_batches: list[Predictions] = []
-    second_batches: list[Predictions] = []
+    outputs: dict[Classifier, list[np.ndarray]] = {first.classifier: [], second.classifier: []}
     while batch := dict(islice(images, BATCH_SIZE)):
         found.extend(batch)
-        first_batches.append(_predict(first.classifier, list(batch.values()), classes))
-        second_batches.append(_predict(second.classifier, list(batch.values()), classes))
+        for classifier, batches in outputs.items():
+            batches.append(classifier.outputs(classifier.decoded(list(batch.values()))))
     if not found:
         return Comparison(None, len(group_of))
 
     label_of = _labels(second.manifest)
-    class_index = {name: index for index, name in enumerate(classes)}
-    labels = np.array([class_index[label_of[identity]] for identity in found])
+    labels = [label_of[identity] for identity in found]
     groups = np.array([group_of[identity] for identity in found])
+    task = task.knowing(first.classifier.classes)
+    old, new = (
+        task.served_scores(objective, classifier.rule, np.concatenate(outputs[classifier]), labels, groups)
+        for classifier in (first.classifier, second.classifier)
+    )
     # A model can win the rate that an operating point leaves free by giving up the other, so both must count.
     metric = "balanced_accuracy" if objective.has_operating_point else objective.metric
-    predictions = _concatenate(first_batches), _concatenate(second_batches)
-    test = paired_test(metric, labels, groups, predictions, objective.positive)
-    return Comparison(test, len(group_of) - len(found))
+    scores = old.paired_score(metric), new.paired_score(metric)
+    return Comparison(PairedTest(metric, len(found), scores, new.lead_over(old, metric)), len(group_of) - len(found))
 
 
 def unseen_images(first: Manifest, second: Manifest) -> dict[str, str]:
@@ -111,23 +145,26 @@ def _labels(manifest: Manifest) -> dict[str, str]:
     return dict(zip(manifest.identities, manifest.labels, strict=True))
 
 
-def _shared_labels(first: Model, second: Model) -> list[tuple[str, str]]:
-    """Return both labels of each image that the models share, unless the second label is a new class."""
+def _shared_labels(first: Model, second: Model, task: Task) -> list[tuple[str, str]]:
+    """Return both labels of each image that the models share, unless the second label names a new class."""
     first_labels = _labels(first.manifest)
     known = set(first.classifier.classes)
     return [
         (first_labels[identity], label)
         for identity, label in _labels(second.manifest).items()
-        if identity in first_labels and label in known
+        if identity in first_labels and known.issuperset(task.classes_in(label))
     ]
 
 
-def _kappa(pairs: list[tuple[str, str]]) -> float:
-    """Return the agreement beyond chance. Two tasks in which most images are `good` agree on most of them by chance."""
-    first, second = (Counter(labels) for labels in zip(*pairs, strict=True))
-    chance = sum(first[label] * second[label] for label in first) / len(pairs) ** 2
-    agreement = sum(old == new for old, new in pairs) / len(pairs)
-    return (agreement - chance) / (1 - chance)
+def _kappa(pairs: list[tuple[str, str]], task: Task) -> float:
+    """Return the agreement beyond chance, by squared distances, which for classes is Cohen's kappa.
+
+    Two problems in which most images are `good` agree on most of them by chance.
+    """
+    first, second = (task.dense(task.encode(labels)).astype(np.float32) for labels in zip(*pairs, strict=True))
+    disagreement = ((first - second) ** 2).mean(0).sum()
+    by_chance = (first.var(0) + second.var(0) + (first.mean(0) - second.mean(0)) ** 2).sum()
+    return float(1 - disagreement / by_chance)
 
 
 def _likeliest_first(items: list[Item], manifest: Manifest, wanted: Container[str]) -> list[Item]:
@@ -149,20 +186,3 @@ def _find(wanted: set[str], items: list[Item]) -> Iterator[tuple[str, bytes | np
         if identity in wanted:
             wanted.remove(identity)
             yield identity, image
-
-
-def _predict(classifier: Classifier, images: list[bytes | np.ndarray], classes: list[str]) -> Predictions:
-    """Return the classifier's predictions over `classes`, which may include some that it does not know."""
-    rows = classifier.predict(images)  # Each has the label, the confidence, and then each class's probability.
-    class_index = {name: index for index, name in enumerate(classes)}
-    known_columns = [class_index[name] for name in classifier.classes]
-    log_probabilities = np.full((len(rows), len(classes)), math.log(MIN_PROBABILITY))
-    log_probabilities[:, known_columns] = np.log(np.maximum([row[2:] for row in rows], MIN_PROBABILITY))
-    decisions = np.array([class_index[row[0]] for row in rows])
-    return Predictions(decisions, log_probabilities)
-
-
-def _concatenate(batches: list[Predictions]) -> Predictions:
-    decisions = np.hstack([batch.decisions for batch in batches])
-    log_probabilities = np.vstack([batch.log_probabilities for batch in batches])
-    return Predictions(decisions, log_probabilities)

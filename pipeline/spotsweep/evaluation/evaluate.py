@@ -1,6 +1,8 @@
-"""How good the winner is, from the logits that the finals saved. Every choice is made on validation."""
+"""How good the winner is, from the outputs that the finals saved. Every choice is made on validation."""
 
-from collections.abc import Callable
+from spotsweep.evaluation.predictions import full_paths
+from spotsweep.evaluation.verdict import Verdict, verdict
+from spotsweep.evaluation.json_values import subset_scores
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,21 +10,17 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load
 
-from spotsweep.data.dataset import SPLITS, Manifest
-from spotsweep.evaluation.scored_images import ScoredImages, resamples_for
+from spotsweep.data.dataset import SPLITS
+from spotsweep.evaluation.runners_up import RunnerUp, compare_leaders
 from spotsweep.evaluation.selection import Outcomes
 from spotsweep.scoring import metrics
-from spotsweep.scoring.decision import DecisionRule, Rows, Scorer
-from spotsweep.scoring.intervals import bootstrap
-from spotsweep.scoring.objective import Objective
-from spotsweep.serving.classifier import calibrated, combine
+from spotsweep.scoring.rules import Rule
 from spotsweep.state import keys
 from spotsweep.state.records import Final, FinalKind, FinalOutcome, Profile, Trial
 from spotsweep.state.result import Architecture
 from spotsweep.state.sweep import RUNNERS_UP, Sweep
 from spotsweep.store import read
-
-TRADED_METRICS = ("accuracy", "macro_f1", "balanced_accuracy")
+from spotsweep.tasks.scores import Scores
 
 
 @dataclass(frozen=True)
@@ -34,75 +32,61 @@ class TestedFinal:
     outputs: dict[str, np.ndarray]
 
 
-@dataclass(frozen=True)
-class RunnerUp:
-    """A runner-up is one of the next best trials, compared with the winner on validation."""
-
-    trial: Trial
-    gap: float  # How far its first repeat is behind the winner's.
-    interval: np.ndarray  # The confidence interval of that gap.
-
-    @property
-    def within_noise(self) -> bool:
-        return not self.interval[0] > 0
-
-
 class Evaluation:
-    """An evaluation calibrates the served model (the winner, or its ensemble) and scores it on the test images."""
+    """An evaluation calibrates the served model (the winner, or its ensemble) and scores it on each split."""
 
     def __init__(self, sweep: Sweep, trials: dict[int, Trial], outcomes: Outcomes) -> None:
         self.sweep = sweep
         self.trials = trials
         self.data = sweep.metadata.data
+        self.task = sweep.task
+        self.objective = sweep.served_objective
         self.tested = [TestedFinal(final, outcome, self._load_outputs(final, outcome)) for final, outcome in outcomes]
         self.winner = self.tested[0]
         self.members = [member for member in self._tested_of_kind(FinalKind.ENSEMBLE_MEMBER) if member.outputs]
         # A single member is not served, because it has seen fewer images than the winner.
         self.ensemble = self.members if len(self.members) > 1 else []
         self.served = self.ensemble or [self.winner]
-        self.objective = sweep.served_objective
 
-        manifest = sweep.manifest
-        self.logits = {split: combine([member.outputs[split] for member in self.served]) for split in SPLITS}
-        self.labels = {split: self._labels_of(manifest, split) for split in SPLITS}
-        self.groups = {split: self._groups_of(manifest, split) for split in SPLITS}
+        combine = self.task.rule_type.combine
+        outputs = {split: combine([member.outputs[split] for member in self.served]) for split in SPLITS}
+        self.rule = self._served_rule(self.winner.final.trial, outputs["val"])
+        self.scores = {split: self._scores(split, self.rule, outputs[split]) for split in SPLITS}
+        self.test = self.scores["test"]
 
-        self.rule = self._served_rule(self.winner.final.trial, self.logits["val"])
-        self.scored = ScoredImages(
-            self.rule, self.objective, self.logits["test"], self.labels["test"], self.groups["test"]
-        )
-        self.decisions = self.scored.decisions
-        self.uncalibrated = self.scored.uncalibrated
-        self.probabilities = self.scored.probabilities
-        self.counts = self.scored.counts
-        self.test = self.scored.scores
+    def rows(self, split: str, count: int) -> range:
+        """Return the manifest's rows for so many outputs of a split.
 
-    def score(self, split: str, metric: str) -> float:
-        return self.rule.score(metric, self.logits[split], self.labels[split])
+        Training has outputs for a sample. With folds, validation has them for the training images too, out of fold.
+        """
+        rows = self.data.rows(split)
+        return range(count) if split == "train" else range(rows.stop - count, rows.stop)
 
     @cached_property
-    def without_leaks(self) -> ScoredImages | None:
-        """The test images whose group is in no other split. None if that is all of them, or none."""
-        manifest = self.sweep.manifest
-        is_clean = np.isin(self._scored_rows(manifest, "test"), manifest.leaks("test"), invert=True)
-        return self.scored.subset(is_clean) if is_clean.any() and not is_clean.all() else None
+    def without_leaks(self) -> dict[str, Any] | None:
+        """The scores of the test images whose group is in no other split. None if that is all of them, or none."""
+        leaks = self.sweep.manifest.leaks("test")
+        return subset_scores(self.test, np.isin(self.rows("test", len(self.test)), leaks, invert=True))
 
     @cached_property
-    def threshold(self) -> float | None:
-        """With two classes, the calibrated probability above which the positive class is predicted."""
-        positive = self.objective.positive
-        if positive is None:
-            return None
-        probabilities = calibrated(-self.rule.bias[None], self.rule.offset, self.rule.temperature)
-        return float(probabilities[0, positive])
+    def paths(self) -> list[str]:
+        """The path of each of the manifest's images."""
+        return full_paths(self.sweep.spec.config.data.source, self.sweep.manifest.names)
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        val = self.scores["val"].fit
+        return verdict(self.scores["train"].fit.score, val.score, val.images, self.winner.final.trial.recipe)
 
     @cached_property
     def bias_and_variance(self) -> dict[str, float] | None:
-        """The ensemble members' mean Brier score, split into squared bias and variance."""
+        """The ensemble members' mean squared error, split into squared bias and variance."""
         if not self.ensemble:
             return None
-        members = np.stack([calibrated(member.outputs["test"], [0], 1) for member in self.ensemble])
-        return metrics.bias_and_variance(self.labels["test"], members)
+        terms = [replace(self.test, outputs=member.outputs["test"]).squared_error_terms() for member in self.ensemble]
+        predictions, truths = zip(*terms, strict=True)
+        names = (f"members_{self.test.SQUARED_ERROR}", "squared_bias", "variance")
+        return dict(zip(names, metrics.bias_and_variance(np.stack(predictions), truths[0]), strict=True))
 
     @cached_property
     def profile(self) -> Profile | None:
@@ -127,22 +111,6 @@ class Evaluation:
         return found
 
     @cached_property
-    def decision_trade(self) -> dict[str, dict[str, float]]:
-        """For uneven classes, the test scores of deciding by the likeliest class, and by balanced accuracy's rule."""
-        if not self.data.is_imbalanced:
-            return {}
-        counts = np.array(self.data.counts["train"])
-        biases = {"likeliest": self.rule.offset, "balanced": self.rule.offset - np.log(counts / counts.sum())}
-        trade = {}
-        for name, bias in biases.items():
-            rule = replace(self.rule, bias=bias)
-            logits, labels = self.logits["test"], self.labels["test"]
-            recalls = metrics.ConfusionCounts.of(labels, rule.decide(logits), len(counts)).rates()["recall"]
-            scores = {metric: rule.score(metric, logits, labels) for metric in TRADED_METRICS}
-            trade[name] = scores | {"commonest": recalls[counts.argmax()], "rarest": recalls[counts.argmin()]}
-        return trade
-
-    @cached_property
     def overtaken_by(self) -> int | None:
         """The trial that now leads on validation but has no model, if there is one."""
         leader = self.sweep.ranked(self.trials, "complete")[0].number
@@ -150,21 +118,20 @@ class Evaluation:
 
     @cached_property
     def runners_up(self) -> list[RunnerUp]:
-        """The next best trials, each compared with the winner on the same resamples of the validation images."""
-        if self.overtaken_by is not None:  # Only the leading trials' logits are stored.
-            return []
-        objective = self.sweep.metadata.objective
         ranked = self.sweep.ranked(self.trials, "complete")[: RUNNERS_UP + 1]
-        scorers = [self._validation_scorer(trial, objective) for trial in ranked]
+        if self.overtaken_by is not None or len(ranked) < 2:  # Only the leading trials' logits are stored.
+            return []
+        val = self.scores["val"]
+        return compare_leaders(self.sweep, ranked, self._targets("val", len(val)), val.groups)
 
-        def gaps(rows: np.ndarray) -> np.ndarray:
-            objective_values = objective.sign * np.array([score(rows) for score in scorers])
-            return objective_values[0] - objective_values
-
-        observed = gaps(np.arange(len(self.labels["val"])))
-        intervals = bootstrap(gaps, self.groups["val"], resamples_for(objective.metric)).T
-        compared = zip(ranked[1:], observed[1:], intervals[1:], strict=True)
-        return [RunnerUp(trial, gap, interval) for trial, gap, interval in compared]
+    @cached_property
+    def validation_noise(self) -> float:
+        """Half the width of the 95% interval of the score that ranked the trials."""
+        objective = self.sweep.metadata.objective
+        val = self.scores["val"]
+        targets = self._targets("val", len(val))
+        scores = self.task.selection_scores(objective, val.outputs, targets, self.winner.final.trial.recipe.balance)
+        return float(np.nan_to_num(np.ptp(replace(scores, groups=val.groups).interval(objective.metric)))) / 2
 
     @cached_property
     def comparison(self) -> list[dict[str, Any]]:
@@ -186,25 +153,25 @@ class Evaluation:
             "divergences": sum(retrain.outcome.state == "diverged" for retrain in retrains),
             "search_divergences": search_states.count("diverged"),
             "trial": retrains[0].final.trial.number if retrains else None,
+            "search_trials": len(search_states) - search_states.count("running"),
         }
 
     def _test_score(self, tested: TestedFinal) -> float:
         rule = self._served_rule(tested.final.trial, tested.outputs["val"])
-        return rule.score(self.objective.metric, tested.outputs["test"], self.labels["test"])
+        return self._scores("test", rule, tested.outputs["test"]).score(self.objective.metric)
 
-    def _validation_scorer(self, trial: Trial, objective: Objective) -> Callable[[Rows], float]:
-        """Return a function that scores the trial on some rows of the validation split, as the search did."""
-        logits = load(read(self.sweep.store, keys.logits(trial.number)))["val"]
-        rule = self._scorer_for(trial, objective, logits).rule(logits, for_selection=True)
-        return rule.metric_on_rows(objective.metric, logits, self.labels["val"])
+    def _served_rule(self, trial: Trial, val_outputs: np.ndarray) -> Rule:
+        targets = self._targets("val", len(val_outputs))
+        return self.task.fit_rule(self.objective, val_outputs, targets, trial.recipe.balance, for_selection=False)
 
-    def _served_rule(self, trial: Trial, val_logits: np.ndarray) -> DecisionRule:
-        scorer = self._scorer_for(trial, self.objective, val_logits)
-        return scorer.rule(val_logits).calibrated(val_logits, scorer.val_labels)
+    def _scores(self, split: str, rule: Rule, outputs: np.ndarray) -> Scores:
+        """An image with no group is a group of its own."""
+        groups = self.sweep.manifest.groups
+        own_groups = [f"g{groups[row]}" if groups[row] else str(row) for row in self.rows(split, len(outputs))]
+        return self.task.scores(self.objective, rule, outputs, self._targets(split, len(outputs)), np.array(own_groups))
 
-    def _scorer_for(self, trial: Trial, objective: Objective, val_logits: np.ndarray) -> Scorer:
-        labels = self.labels["val"][-len(val_logits) :]  # Even with folds, a retrain has only the validation split's.
-        return Scorer(objective, self.data.counts["train"], trial.recipe.balance, labels)
+    def _targets(self, split: str, count: int) -> np.ndarray:
+        return self.task.encode([self.sweep.manifest.labels[row] for row in self.rows(split, count)])
 
     def _tested_of_kind(self, kind: FinalKind) -> list[TestedFinal]:
         return [tested for tested in self.tested if tested.final.kind == kind]
@@ -213,19 +180,3 @@ class Evaluation:
         if outcome.state != "complete" or final.kind == FinalKind.PROFILE:
             return {}
         return load(read(self.sweep.store, keys.final_outputs(final.name)))
-
-    def _labels_of(self, manifest: Manifest, split: str) -> np.ndarray:
-        class_index = {name: index for index, name in enumerate(self.data.classes)}
-        return np.array([class_index[manifest.labels[row]] for row in self._scored_rows(manifest, split)])
-
-    def _groups_of(self, manifest: Manifest, split: str) -> np.ndarray:
-        """Return each image's group. An image with no group is a group of its own."""
-        rows = self._scored_rows(manifest, split)
-        return np.array([f"g{manifest.groups[row]}" if manifest.groups[row] else str(row) for row in rows])
-
-    def _scored_rows(self, manifest: Manifest, split: str) -> range:
-        """Return the manifest's rows for those images of the split that have logits."""
-        if split == "val" and self.objective.is_cross_validated:  # The logits are out of fold, for train and val.
-            return range(len(self.logits[split]))
-        rows = range(len(manifest.labels))[self.data.rows(split)]
-        return rows[: len(self.logits[split])]

@@ -1,16 +1,17 @@
-"""The files that a sweep ends with: result.json, report.html, best.yaml, table.csv and the model."""
+"""The files that a sweep ends with: result.json, report.html, the sweep files, the tables and the model."""
 
-import io
-import math
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
 from spotsweep.evaluation.evaluate import Evaluation
 from spotsweep.evaluation.report import render_report
 from spotsweep.evaluation.selection import ended_finals, export_error, outcomes_to_publish
-from spotsweep.serving.classifier import FORMAT, FORMAT_WITHOUT_PIXEL_RANGE
-from spotsweep.serving.csv import write_rows
+from spotsweep.evaluation import predictions
+from spotsweep.evaluation.json_values import jsonable
+from spotsweep.evaluation.next_sweep import next_sweep
+from spotsweep.evaluation.templating import render
+from spotsweep.serving.csv import as_csv
 from spotsweep.spec.load import dump
 from spotsweep.spec.references import relocated
 from spotsweep.state import keys
@@ -35,7 +36,7 @@ Outputs = tuple[SweepResult, Files]  # The files are all the outputs but result.
 
 def save_outputs(sweep: Sweep, cloud: Spending | None, copy: Store, stopped: Status = "budget") -> Outputs:
     """Write the outputs to the sweep folder and to the user's copy of it. `stopped` is the status if work is left."""
-    result, files = _build_outputs(sweep, cloud, "cancelled" if sweep.is_cancelled() else stopped)
+    result, files = _build_outputs(sweep, cloud, "cancelled" if sweep.is_cancelled() else stopped, Path(copy.url))
     if holds_same_model(sweep.store, result, files) and (stored := sweep.result()):
         result.mlflow = stored.mlflow
     code = sweep.user_code()
@@ -70,7 +71,7 @@ def retry_failed_test(sweep: Sweep) -> None:
             Claims(sweep.store).delete_claims(final.name)
 
 
-def _build_outputs(sweep: Sweep, cloud: Spending | None, stopped: Status) -> Outputs:
+def _build_outputs(sweep: Sweep, cloud: Spending | None, stopped: Status, folder: Path) -> Outputs:
     trials = sweep.trials()
     stored = sweep.result()
     best = next(iter(sweep.ranked(trials, "complete")), None)
@@ -79,6 +80,7 @@ def _build_outputs(sweep: Sweep, cloud: Spending | None, stopped: Status) -> Out
     result = SweepResult(
         status=_status(sweep, stopped, error, best),
         error=error,
+        task=sweep.task.name,
         metric=sweep.metadata.objective.metric,
         classes=sweep.metadata.data.classes,
         data=sweep.metadata.data.totals(),
@@ -87,7 +89,7 @@ def _build_outputs(sweep: Sweep, cloud: Spending | None, stopped: Status) -> Out
         cloud=cloud,
     )
     if outcomes := outcomes_to_publish(sweep, trials):
-        return _with_evaluation(result, Evaluation(sweep, trials, outcomes))
+        return _with_evaluation(result, Evaluation(sweep, trials, outcomes), folder)
     if stored and stored.winner:  # Someone has deleted `finals/`, so these files are all that is left of the model.
         return result.model_copy(
             update={"best": stored.best, "model": stored.model, "architectures": stored.architectures}
@@ -124,17 +126,25 @@ def _winner_error(sweep: Sweep, trials: dict[int, Trial]) -> str | None:
     return None
 
 
-def _with_evaluation(result: SweepResult, evaluation: Evaluation) -> Outputs:
+def _with_evaluation(result: SweepResult, evaluation: Evaluation, folder: Path) -> Outputs:
+    sweep = evaluation.sweep
+    trial = evaluation.winner.final.trial
     winner = _winner(evaluation)
     model = None if winner.export_error else _served_model(evaluation)
     result = result.model_copy(update={"best": winner, "model": model, "architectures": evaluation.architectures})
-    best_yaml = _best_yaml(evaluation.sweep, evaluation.winner.final.trial)
-    report = render_report(evaluation, result, best_yaml)
-    files = {keys.BEST_YAML: best_yaml.encode(), keys.REPORT: report.encode()}
-    if evaluation.comparison:
-        files[keys.TABLE] = _as_csv(evaluation.comparison).encode()
+    best_yaml = _best_yaml(sweep, trial)
+    following = next_sweep(sweep.spec, trial, evaluation.verdict.remedies, folder)
+    files = {
+        keys.BEST_YAML: best_yaml.encode(),
+        keys.NEXT_YAML: following.text.encode(),
+        keys.PREDICTIONS: _predictions(evaluation),
+        keys.REPORT: render_report(evaluation, result, best_yaml, following).encode(),
+    }
+    if table := evaluation.comparison:
+        files[keys.TABLE] = as_csv([table[0].keys(), *(row.values() for row in table)])
     if model:
-        files |= assemble_model(evaluation.sweep.store, model)
+        files[keys.MODEL_README] = render(f"{evaluation.task.name}/model.md.j2", settings=model.settings).encode()
+        files |= assemble_model(sweep.store, model)
     return result, files
 
 
@@ -144,27 +154,29 @@ def _winner(evaluation: Evaluation) -> Winner:
         number=trial.number,
         params=trial.params,
         score=trial.score,
-        test=_jsonable(evaluation.test),
-        intervals=_jsonable(evaluation.scored.intervals),
-        without_leaks=_without_leaks(evaluation),
-        temperature=evaluation.rule.temperature,
-        threshold=evaluation.threshold,
+        test=jsonable(evaluation.test.by_metric),
+        intervals=jsonable(evaluation.test.intervals),
+        without_leaks=evaluation.without_leaks and ScoresWithoutLeaks(**evaluation.without_leaks),
         members=len(evaluation.served),
-        bias_and_variance=_jsonable(evaluation.bias_and_variance),
-        curvature=_jsonable(evaluation.winner.outcome.curvature),
+        bias_and_variance=jsonable(evaluation.bias_and_variance),
+        curvature=jsonable(evaluation.winner.outcome.curvature),
         export_error=export_error([(tested.final, tested.outcome) for tested in evaluation.tested]),
         overtaken_by=evaluation.overtaken_by,
         profile=evaluation.profile,
+        **jsonable(evaluation.test.rule_details()),
     )
 
 
-def _without_leaks(evaluation: Evaluation) -> ScoresWithoutLeaks | None:
-    clean = evaluation.without_leaks
-    if not clean:
-        return None
-    return ScoresWithoutLeaks(
-        images=len(clean.labels), test=_jsonable(clean.scores), intervals=_jsonable(clean.intervals)
-    )
+def _predictions(evaluation: Evaluation) -> bytes:
+    """With folds, the validation split's rows are the last of those that have out-of-fold outputs."""
+    manifest = evaluation.sweep.manifest
+    table = [predictions.header(evaluation.rule)]
+    for split in ("val", "test"):
+        rows = evaluation.data.rows(split)
+        scores = evaluation.scores[split].subset(np.arange(-evaluation.data.sizes[split], 0))
+        columns = evaluation.paths[rows], manifest.splits[rows], manifest.labels[rows]
+        table += predictions.prediction_rows(evaluation.task, scores, *columns)
+    return as_csv(table)
 
 
 def _best_yaml(sweep: Sweep, winner: Trial) -> str:
@@ -185,31 +197,11 @@ def _best_yaml(sweep: Sweep, winner: Trial) -> str:
 def _served_model(evaluation: Evaluation) -> ServedModel:
     data = evaluation.data
     settings = {
-        "format": FORMAT if data.pixel_range else FORMAT_WITHOUT_PIXEL_RANGE,
-        **data.model_dump(include={"classes", "size", "fit", "channels", "pixel_range"}, exclude_none=True),
+        "format": 2 if data.pixel_range else 1,  # Unless the rule needs a later one.
+        **data.model_dump(include={"size", "fit", "channels", "pixel_range"}, exclude_none=True),
         "batch_size": data.shape.chunk,
         "members": [f"{index}.onnx" for index in range(len(evaluation.served))],
-        "offset": evaluation.rule.offset,
-        "temperature": evaluation.rule.temperature,
-        "bias": evaluation.rule.bias,
+        **evaluation.rule.settings(),
     }
-    return ServedModel(finals=[member.final.name for member in evaluation.served], settings=_jsonable(settings))
-
-
-def _as_csv(table: list[dict[str, Any]]) -> str:
-    columns = table[0].keys()
-    rows = [row.values() for row in table]
-    text = io.StringIO()
-    write_rows(text, [columns, *rows])
-    return text.getvalue()
-
-
-def _jsonable(node: Any) -> Any:
-    """Convert a value to JSON's types. A number that is not finite becomes None."""
-    if isinstance(node, dict):
-        return {key: _jsonable(node[key]) for key in sorted(node)}
-    if isinstance(node, list | tuple | np.ndarray):
-        return [_jsonable(value) for value in node]
-    if isinstance(node, float | np.floating):
-        return float(node) if math.isfinite(node) else None
-    return node
+    finals = [member.final.name for member in evaluation.served]
+    return ServedModel(finals=finals, settings=jsonable(dict(sorted(settings.items()))))

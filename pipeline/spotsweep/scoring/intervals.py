@@ -10,6 +10,7 @@ from spotsweep.scoring.metrics import ConfusionCounts, f1_from_jaccard
 
 Z = NormalDist().inv_cdf(0.975)
 RESAMPLES = 1_000
+NEGLIGIBLE_DESIGN_EFFECT = 1.1  # Groups can then widen an interval by less than 5%, which is not worth a bootstrap.
 
 
 def wilson(hits: Any, total: Any) -> np.ndarray:
@@ -29,6 +30,8 @@ def class_intervals(counts: ConfusionCounts) -> dict[str, np.ndarray]:
 def mean_interval(rates: np.ndarray, intervals: np.ndarray) -> np.ndarray:
     """Return an interval for the mean of the defined rates, from each one's own interval (Zou and Donner's MOVER)."""
     defined = ~np.isnan(rates)
+    if not defined.any():
+        return np.full(2, np.nan)
     spread = np.sqrt(((intervals - rates)[:, defined] ** 2).sum(1)) / defined.sum()
     return rates[defined].mean() + np.array([-1, 1]) * spread
 
@@ -40,6 +43,12 @@ def bootstrap(statistic: Callable[[np.ndarray], Any], groups: np.ndarray, resamp
     filled = np.where(defined, values.filled(np.nan), 0)  # NumPy warns about a column that is all NaN.
     ends = np.nanpercentile(filled, [2.5, 97.5], axis=0)
     return np.where(defined, ends, np.nan)
+
+
+def groups_matter(groups: np.ndarray) -> bool:
+    """Whether enough images share groups for that to widen an interval, were each group's images to score alike."""
+    sizes = np.unique_counts(groups).counts
+    return bool(sizes @ sizes / len(groups) > NEGLIGIBLE_DESIGN_EFFECT)
 
 
 def widest(first: np.ndarray, second: np.ndarray) -> np.ndarray:

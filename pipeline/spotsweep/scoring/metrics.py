@@ -1,11 +1,11 @@
-"""Scores of a classifier. Workers call these after every epoch, so they need only NumPy."""
+"""Scores of classes and tags. Workers call these after every epoch, so they need only NumPy."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from spotsweep.serving.classifier import log_softmax
+from spotsweep.scoring.rules import log_softmax
 
 CALIBRATION_BINS = 15
 FROM_LOGITS = ("auc", "loss")  # The other metrics need only the decisions.
@@ -26,6 +26,14 @@ class ConfusionCounts:
         fp = np.bincount(decisions, minlength=classes) - tp
         fn = np.bincount(labels, minlength=classes) - tp
         return cls(tp, fp, fn, len(labels) - tp - fp - fn)
+
+    @classmethod
+    def of_tags(cls, truth: np.ndarray, decisions: np.ndarray) -> Self:
+        """Count from two boolean arrays that have a column for each tag."""
+        tp = (truth & decisions).sum(0)
+        fp = decisions.sum(0) - tp
+        fn = truth.sum(0) - tp
+        return cls(tp, fp, fn, len(truth) - tp - fp - fn)
 
     def fractions(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """Return the numerator and denominator of each rate that is a proportion. F1 follows from `jaccard`."""
@@ -59,7 +67,7 @@ def score(metric: str, labels: np.ndarray, logits: np.ndarray, decisions: np.nda
     if metric == "loss":
         return float(-log_softmax(logits)[np.arange(len(labels)), labels].mean())
     if metric == "auc":
-        return defined_mean(aucs(labels, logits))
+        return defined_mean(np.array([auc(column, labels == own) for own, column in enumerate(class_scores(logits).T)]))
     rates = ConfusionCounts.of(labels, decisions, logits.shape[1]).rates()
     if metric == "balanced_accuracy":
         return defined_mean(rates["recall"])
@@ -78,16 +86,29 @@ def class_scores(logits: np.ndarray) -> np.ndarray:
     return logits - logits[:, ::-1] if logits.shape[1] == 2 else log_softmax(logits)
 
 
-def aucs(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-    """Return the area under each class's ROC curve, or NaN for a class that is absent or is the only one."""
-    areas = np.full(logits.shape[1], np.nan)
-    for label, scores in enumerate(class_scores(logits).T):
-        own = scores[labels == label]
-        others = np.sort(scores[labels != label])
-        if len(own) and len(others):
-            below = np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")
-            areas[label] = below.mean() / (2 * len(others))
-    return areas
+def auc(ranking: np.ndarray, is_positive: np.ndarray) -> float:
+    """Return the area under the ROC curve, or NaN if no image is positive or all are."""
+    positives = ranking[is_positive]
+    negatives = np.sort(ranking[~is_positive])
+    if not (len(positives) and len(negatives)):
+        return np.nan
+    below = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
+    return float(below.mean() / (2 * len(negatives)))
+
+
+def precision_recall_counts(ranking: np.ndarray, is_positive: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the true positives and the predicted positives at each distinct threshold, from the highest down."""
+    order = np.argsort(-ranking)
+    last_of_ties = np.flatnonzero(np.diff(ranking[order], append=-np.inf))
+    return is_positive[order].cumsum()[last_of_ties], last_of_ties + 1
+
+
+def average_precision(ranking: np.ndarray, is_positive: np.ndarray) -> float:
+    """Return the mean of the precision at each positive image, or NaN if there is none."""
+    if not is_positive.any():
+        return np.nan
+    hits, predicted = precision_recall_counts(ranking, is_positive)
+    return float(np.diff(hits, prepend=0) @ (hits / predicted) / hits[-1])
 
 
 def brier(labels: np.ndarray, probabilities: np.ndarray) -> float:
@@ -96,36 +117,43 @@ def brier(labels: np.ndarray, probabilities: np.ndarray) -> float:
     return float(np.mean((probabilities**2).sum(1) - 2 * of_true_class + 1))
 
 
-def reliability(
-    labels: np.ndarray, probabilities: np.ndarray, positive: int | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return each occupied bin's mean probability, how often the class is the true one there, and its share of images.
+class Reliability(NamedTuple):
+    """This is a reliability diagram. Each array has a value for each bin that holds any prediction."""
 
-    The class is the likeliest one. With two classes it is the positive one, because a lean towards that would cancel
-    out among the likeliest.
+    confidence: np.ndarray  # The mean predicted probability.
+    frequency: np.ndarray  # How often what was predicted is true.
+    share: np.ndarray  # Of all the predictions.
+
+    @classmethod
+    def of(cls, probabilities: np.ndarray, is_true: np.ndarray) -> Self:
+        inner_edges = np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1]
+        bins = np.searchsorted(inner_edges, probabilities)
+        sizes = np.bincount(bins)
+        used = sizes > 0
+        confidence = np.bincount(bins, probabilities)[used] / sizes[used]
+        frequency = np.bincount(bins, is_true)[used] / sizes[used]
+        return cls(confidence, frequency, sizes[used] / len(bins))
+
+    @property
+    def error(self) -> float:
+        """The expected calibration error."""
+        return float(self.share @ np.abs(self.confidence - self.frequency))
+
+
+def reliability(labels: np.ndarray, probabilities: np.ndarray, positive: int | None) -> Reliability:
+    """Return the reliability of the likeliest class.
+
+    With two classes it is that of the positive one, because a lean towards it would cancel out among the likeliest.
     """
     classes = probabilities.argmax(1) if positive is None else positive
-    confidence = probabilities[np.arange(len(labels)), classes]
-    is_right = labels == classes
-    inner_edges = np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1]
-    bins = np.searchsorted(inner_edges, confidence)
-    sizes = np.bincount(bins)
-    used = sizes > 0
-    mean_confidence = np.bincount(bins, confidence)[used] / sizes[used]
-    accuracy = np.bincount(bins, is_right)[used] / sizes[used]
-    return mean_confidence, accuracy, sizes[used] / len(bins)
+    return Reliability.of(probabilities[np.arange(len(labels)), classes], labels == classes)
 
 
-def ece(labels: np.ndarray, probabilities: np.ndarray, positive: int | None) -> float:
-    """Return the expected calibration error."""
-    confidence, accuracy, share = reliability(labels, probabilities, positive)
-    return float(share @ np.abs(confidence - accuracy))
+def bias_and_variance(members: np.ndarray, truth: np.ndarray) -> tuple[float, float, float]:
+    """Return the ensemble members' mean squared error, and its two parts: the squared bias and the variance.
 
-
-def bias_and_variance(labels: np.ndarray, members: np.ndarray) -> dict[str, float]:
-    """Split the ensemble members' mean Brier score in two. The squared bias includes the labels' own noise."""
-    return {
-        "members_brier": float(np.mean([brier(labels, member) for member in members])),
-        "squared_bias": brier(labels, members.mean(0)),
-        "variance": float(members.var(0).sum(1).mean()),
-    }
+    `members` are predictions as (member, image, output). The squared bias includes the labels' own noise.
+    """
+    error = ((members - truth) ** 2).sum(2).mean()
+    squared_bias = ((members.mean(0) - truth) ** 2).sum(1).mean()
+    return float(error), float(squared_bias), float(members.var(0).sum(1).mean())

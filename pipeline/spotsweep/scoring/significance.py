@@ -1,40 +1,26 @@
-"""Whether one model is better than another on the same images, or only luckier: a paired permutation test."""
+"""Whether one model is better than another on the same images, or only luckier: paired permutation tests."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
-from scipy import stats
-
-from spotsweep.scoring import metrics
 
 CONFIDENCE = 0.95  # One-sided.
 POWER = 0.8  # The chance that the further images which a verdict asks for do settle it.
 PERMUTATIONS = 4096  # With up to 12 groups on which the models differ, these are all that there are.
-# This share of one mistake on a rare class counts against a model. In simulations, a half let over 5% of equally good
-# models win, and a larger share costs power.
-RARE_CLASS_SHARE = 2 / 3
+SWAPS = 399  # For a metric that must be computed again after each permutation.
 FEWEST_WINS = math.ceil(-math.log2(1 - CONFIDENCE))  # Fewer than this many in a row could be luck.
 
 
 @dataclass(frozen=True)
-class Predictions:
-    """These are one model's predictions, with a row for each image."""
-
-    decisions: np.ndarray
-    log_probabilities: np.ndarray
-
-
-@dataclass(frozen=True)
-class PairedTest:
-    """This is the result of testing the second model against the first.
+class Lead:
+    """A lead says how far the second of two models is ahead of the first.
 
     Each p-value is the chance of such a lead between equally good models.
     """
 
-    metric: str
-    images: int
-    scores: tuple[float, float]
     p_better: float
     p_worse: float
     more_images: int | None  # About how many would settle it if the gap holds. None if there is no gap.
@@ -48,135 +34,61 @@ class PairedTest:
         return self.p_worse <= 1 - CONFIDENCE
 
 
-def paired_test(
-    metric: str, labels: np.ndarray, groups: np.ndarray, models: tuple[Predictions, Predictions], positive: int | None
-) -> PairedTest:
-    """Test two models on the same images. If they are equally good, a group of images is as likely to favour either."""
-    first, second = models
-    shown_metric = metric
-    if metric == "macro_f1":  # Which is the F1 of a task with no positive class.
-        metric, positive = "f1", None
+def lead_of_gains(gains: np.ndarray, groups: np.ndarray, penalties: tuple[float, float] = (0, 0)) -> Lead:
+    """Test a lead that is a sum of one gain for each image. Between equals, a group is as likely to favour either.
+
+    `penalties` are counted against the first and the second model when it is the one that claims to be better.
+    """
     _, group_indices = np.unique(groups, return_inverse=True)
-    group_gains = np.bincount(group_indices, gains(metric, labels, first, second, positive))
-    second_penalty = _penalty(metric, labels, groups, first, second)
-    first_penalty = _penalty(metric, labels, groups, second, first)
+    group_gains = np.bincount(group_indices, gains)
+    first_penalty, second_penalty = penalties
     leader_penalty = second_penalty if group_gains.sum() > 0 else first_penalty
-    return PairedTest(
-        shown_metric,
-        len(labels),
-        scores=(_score(metric, labels, first, positive), _score(metric, labels, second, positive)),
+    return Lead(
         p_better=_p_value(np.append(group_gains, -second_penalty)),
         p_worse=_p_value(np.append(-group_gains, -first_penalty)),
-        more_images=_more_images(group_gains, leader_penalty, len(labels)),
+        more_images=_more_images(group_gains.sum(), (group_gains**2).sum(), leader_penalty, len(gains)),
     )
 
 
-def _score(metric: str, labels: np.ndarray, model: Predictions, positive: int | None) -> float:
-    if metric == "f1" and positive is None:  # Both means must be over the same classes: those that have images.
-        counts = metrics.ConfusionCounts.of(labels, model.decisions, model.log_probabilities.shape[1])
-        return float(counts.rates()["f1"][np.unique(labels)].mean())
-    return metrics.score(metric, labels, model.log_probabilities, model.decisions, positive)
-
-
-def gains(metric: str, labels: np.ndarray, first: Predictions, second: Predictions, positive: int | None) -> np.ndarray:
-    """Return each image's part in the second model's lead. The parts add up to the difference between the scores."""
-    if metric == "auc":
-        return _auc_gains(labels, first, second)
-    if metric == "f1":
-        return _f1_gains(labels, first, second, positive)
-    if metric == "loss":
-        return _log_ratios(labels, first, second) / len(labels)
-    wins = (second.decisions == labels).astype(float) - (first.decisions == labels)
-    if metric == "balanced_accuracy":
-        sizes = np.bincount(labels)
-        return wins / sizes[labels] / np.count_nonzero(sizes)
-    assert metric == "accuracy", metric
-    return wins / len(labels)
-
-
-def _log_ratios(labels: np.ndarray, first: Predictions, second: Predictions) -> np.ndarray:
-    rows = np.arange(len(labels))
-    return second.log_probabilities[rows, labels] - first.log_probabilities[rows, labels]
-
-
-def _auc_gains(labels: np.ndarray, first: Predictions, second: Predictions) -> np.ndarray:
-    """Return how far each image moves past those on the other side of each class, among the ranks of both models."""
-    present = np.unique(labels)
-    moves = np.zeros(len(labels))
-    if len(present) < 2:
-        return moves
-    class_scores = [metrics.class_scores(model.log_probabilities) for model in (first, second)]
-    for label in present:
-        ranks = stats.rankdata([scores[:, label] for scores in class_scores], axis=1)
-        is_own = labels == label
-        for side, sign in ((is_own, 1), (~is_own, -1)):
-            others = np.sort(ranks[:, ~side], axis=None)
-            before = _twice_below(others, ranks[0, side])
-            after = _twice_below(others, ranks[1, side])
-            moves[side] += sign * (after - before) / (4 * side.sum() * (~side).sum())
-    return moves / len(present)
-
-
-def _twice_below(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Return twice the number of `ordered` that lie below each value. A tie counts as half below."""
-    return np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")
-
-
-def _f1_gains(labels: np.ndarray, first: Predictions, second: Predictions, positive: int | None) -> np.ndarray:
-    """A class's F1 is 2 TP / (its images + its predictions). Each decision adds to the divisor, and a hit to TP."""
-    classes = first.log_probabilities.shape[1]
-    confusions = [metrics.ConfusionCounts.of(labels, model.decisions, classes) for model in (first, second)]
-    f1 = np.nan_to_num([counts.rates()["f1"] for counts in confusions]).mean(0)
-    divisors = np.mean([2 * counts.tp + counts.fp + counts.fn for counts in confusions], axis=0)
-    counted = np.bincount(labels, minlength=classes) > 0 if positive is None else np.arange(classes) == positive
-    weights = counted / counted.sum() / np.maximum(divisors, 0.5)
-
-    def contributions(decisions: np.ndarray) -> np.ndarray:
-        return weights[decisions] * (2 * (decisions == labels) - f1[decisions])
-
-    return contributions(second.decisions) - contributions(first.decisions)
-
-
-def _penalty(metric: str, labels: np.ndarray, groups: np.ndarray, first: Predictions, second: Predictions) -> float:
-    """Return what the second model would lose by a rare and costly mistake, which a small sample is likely to lack.
-
-    The test counts one such mistake against it. Otherwise loss would favour whichever model is more confident, and a
-    mean over classes whichever neglects a rare class.
-    """
-    classes = first.log_probabilities.shape[1]
-    if metric == "loss":
-        is_true_class = np.arange(classes) == labels[:, None]
-        likeliest_wrong = np.where(is_true_class, -np.inf, first.log_probabilities).argmax(1)
-        return max(0.0, -_log_ratios(likeliest_wrong, first, second).mean()) / len(np.unique(groups))
-    if metric not in ("balanced_accuracy", "f1"):
-        return 0.0
-    sizes = np.array([len(np.unique(groups[labels == label])) for label in range(classes)])
-    present = np.count_nonzero(sizes)
-    if present < 2:
-        return 1.0
-    neglected = np.bincount(second.decisions, minlength=classes) < np.bincount(first.decisions, minlength=classes)
-    rarest = sizes[neglected & (sizes > 0)].min(initial=sizes.max())
-    return RARE_CLASS_SHARE * (1 / rarest - 1 / sizes.max()) / present
+def lead_of_swaps(
+    score: Callable[[np.ndarray], float], first: np.ndarray, second: np.ndarray, groups: np.ndarray
+) -> Lead:
+    """Test a lead in any score, of which more is better, by swapping groups of rows between the two models."""
+    names, members = np.unique(groups, return_inverse=True)
+    random = np.random.default_rng(0)
+    chance = np.empty(SWAPS)
+    for index in range(SWAPS):
+        swap = (random.random(len(names)) < 0.5)[members, None]
+        chance[index] = score(np.where(swap, first, second)) - score(np.where(swap, second, first))
+    lead = score(second) - score(first)
+    if math.isnan(lead):
+        return Lead(1, 1, None)
+    return Lead(
+        p_better=float(1 + np.sum(chance >= lead - 1e-12)) / (1 + SWAPS),
+        p_worse=float(1 + np.sum(chance <= lead + 1e-12)) / (1 + SWAPS),
+        more_images=_more_images(lead, float(np.mean(chance**2)), 0, len(groups)),
+    )
 
 
 def _p_value(gains: np.ndarray) -> float:
+    from scipy.stats import permutation_test
+
     gains = gains[np.abs(gains) > 1e-12]
     if len(gains) < 2:
         return 0.5 if gains.sum() > 0 else 1.0
-    test = stats.permutation_test(
+    test = permutation_test(
         [gains], np.sum, permutation_type="samples", n_resamples=PERMUTATIONS, batch=256, alternative="greater", rng=0
     )
     return float(test.pvalue)
 
 
-def _more_images(gains: np.ndarray, penalty: float, images: int) -> int | None:
+def _more_images(lead: float, variance: float, penalty: float, images: int) -> int | None:
     """Estimate how many more images would settle the comparison, or return None if neither model leads.
 
     With more images a lead grows in proportion, its noise by the square root, and the penalty not at all.
     """
-    lead = abs(gains.sum())
-    if lead < 1e-9:
+    if abs(lead) < 1e-9:
         return None
-    z = stats.norm.ppf(CONFIDENCE) + stats.norm.ppf(POWER)
-    factor = z**2 * (gains**2).sum() / lead**2 + (1 + z) * penalty / lead
+    z = NormalDist().inv_cdf(CONFIDENCE) + NormalDist().inv_cdf(POWER)
+    factor = z**2 * variance / lead**2 + (1 + z) * penalty / abs(lead)
     return max(1, math.ceil(images * (factor - 1)))

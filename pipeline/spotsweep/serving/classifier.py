@@ -2,54 +2,41 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-FORMAT = 2  # Of model.json. It added `pixel_range`, which earlier versions would ignore.
-FORMAT_WITHOUT_PIXEL_RANGE = 1
+FORMAT = 3  # The latest of model.json: 2 added `pixel_range`, and 3 `task`. A model has the lowest that describes it.
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-
-
-def combine(members: Sequence[np.ndarray]) -> np.ndarray:
-    """Return logits whose softmax is the mean of the ensemble members' probabilities."""
-    if len(members) == 1:
-        return members[0]
-    return np.logaddexp.reduce(log_softmax(np.stack(members)), axis=0) - np.log(len(members))
-
-
-def calibrated(logits: np.ndarray, offset: Sequence[float] | np.ndarray, temperature: float) -> np.ndarray:
-    """Return the probabilities that the logits give after the offset and the temperature are applied."""
-    return np.exp(log_softmax((logits + np.asarray(offset)) / temperature))
 
 
 class Classifier:
     """A classifier runs the ONNX networks of a model folder, and gives labels and calibrated probabilities.
 
-    `decode` takes an image file, a size, a fit, a number of channels and a pixel range, and gives pixels.
+    `decode` takes an image file, a size, a fit, a number of channels and a pixel range, and gives pixels. `load_rule`
+    takes the contents of model.json, and gives the rule that turns outputs into predictions.
     """
 
-    def __init__(self, folder: Path, decode: Callable[..., np.ndarray]) -> None:
+    def __init__(self, folder: Path, decode: Callable[..., np.ndarray], load_rule: Callable[..., Any]) -> None:
         import onnxruntime
 
         self.settings: dict[str, Any] = json.loads((folder / "model.json").read_text(encoding="utf-8"))
         if self.settings["format"] > FORMAT:
             raise ValueError(f"{folder} was written by a later spotsweep. Upgrade to load it.")
+        self.rule = load_rule(self.settings)
         self.classes: list[str] = self.settings["classes"]
-        self.columns = ["label", "confidence", *(f"p_{name}" for name in self.classes)]
         self._decode = decode
         options = onnxruntime.SessionOptions()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Leaves the cores to decoding.
         self._members = [onnxruntime.InferenceSession(folder / name, options) for name in self.settings["members"]]
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.rule.columns)
 
     def pixels(self, image: bytes | np.ndarray) -> np.ndarray:
         """Decode an image to the size and the channels that the networks take."""
@@ -57,20 +44,25 @@ class Classifier:
         size = tuple(settings["size"])
         return self._decode(image, size, settings["fit"], settings["channels"], settings.get("pixel_range"))
 
+    def decoded(self, images: Sequence[bytes | np.ndarray]) -> list[np.ndarray]:
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            return list(threads.map(self.pixels, images))
+
+    def outputs(self, images: Sequence[np.ndarray]) -> np.ndarray:
+        """Return the model's outputs, which for classes and tags are logits, for one or more decoded images."""
+        return np.concatenate([self.rule.combine([member[0] for member in batch]) for batch in self._run(images)])
+
     def rows(self, images: Sequence[np.ndarray]) -> list[list[Any]]:
         """Return the values of `columns` for each decoded image."""
-        settings = self.settings
-        rows = []
-        for start in range(0, len(images), settings["batch_size"]):
-            batch = {"pixels": np.stack(images[start : start + settings["batch_size"]])}
-            logits = combine([member.run(None, batch)[0] for member in self._members])
-            decisions = (logits + np.asarray(settings["bias"])).argmax(1)
-            batch_probabilities = calibrated(logits, settings["offset"], settings["temperature"]).tolist()
-            for decision, probabilities in zip(decisions, batch_probabilities, strict=True):
-                rows.append([self.classes[decision], probabilities[decision], *probabilities])
-        return rows
+        return self.rule.rows(self.outputs(images)) if len(images) else []
 
     def predict(self, images: Sequence[bytes | np.ndarray]) -> list[list[Any]]:
         """Return the values of `columns` for each image file."""
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
-            return self.rows(list(threads.map(self.pixels, images)))
+        return self.rows(self.decoded(images))
+
+    def _run(self, images: Sequence[np.ndarray]) -> Iterator[list[list[np.ndarray]]]:
+        """Yield all that each member puts out, batch by batch."""
+        size = self.settings["batch_size"]
+        for start in range(0, len(images), size):
+            batch = {"pixels": np.stack(images[start : start + size])}
+            yield [member.run(None, batch) for member in self._members]

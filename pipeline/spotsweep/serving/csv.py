@@ -1,6 +1,7 @@
 """CSV that a spreadsheet opens without running any of it."""
 
 import csv
+import io
 import math
 import re
 from collections.abc import Iterable
@@ -15,7 +16,14 @@ def write_rows(file: IO[str], rows: Iterable[Iterable[object]]) -> None:
     writer.writerows(map(_cell, row) for row in rows)
 
 
+def as_csv(rows: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO()
+    write_rows(text, rows)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
 def _cell(value: object) -> object:
     if isinstance(value, float):
-        return "" if math.isnan(value) else f"{value:.6g}"
+        digits = 6 if abs(value) < 1 else 10  # A predicted number may be large, and vary little.
+        return "" if math.isnan(value) else f"{value:.{digits}g}"
     return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value

@@ -17,7 +17,13 @@ from spotsweep.state.result import ServedModel, SweepResult
 from spotsweep.store import FolderStore, Store, put_many, read
 
 NETWORK = re.compile(rf"{keys.MODEL}/\d+\.(onnx|safetensors)")
-DOCUMENTS = (keys.BEST_YAML, keys.REPORT, keys.TABLE)
+# Users may have files of their own under these keys. Ours are known by how they begin.
+OPENINGS = {
+    keys.NEXT_YAML: b"# Written with the sweep's report",
+    keys.PREDICTIONS: b"path,split,label,predicted,",
+    keys.MODEL_README: b"# A spotsweep model",
+}
+DOCUMENTS = (keys.BEST_YAML, keys.REPORT, keys.TABLE, *OPENINGS)
 
 Files = dict[str, bytes]
 
@@ -44,6 +50,7 @@ def _best_number(result: SweepResult | None) -> int | None:
 
 def replace_outputs(store: Store, result: SweepResult, files: Files) -> None:
     """Publish a result and its files. model.json is removed first and written last, so it never lacks its networks."""
+    files = {key: contents for key, contents in files.items() if not _is_the_users(store, key)}
     settings_last = sorted(files, key=lambda key: key == keys.MODEL_SETTINGS)
     ordered = {keys.RESULT: result.as_bytes()} | {key: files[key] for key in settings_last}
     outdated = _model_keys(store) + [key for key in DOCUMENTS if key in files]
@@ -54,6 +61,10 @@ def replace_outputs(store: Store, result: SweepResult, files: Files) -> None:
             store.delete(key)
         for key in ordered:
             put(key)
+
+
+def _is_the_users(store: Store, key: str) -> bool:
+    return key in OPENINGS and not (store.get(key) or OPENINGS[key]).startswith(OPENINGS[key])
 
 
 def _model_keys(store: Store) -> list[str]:

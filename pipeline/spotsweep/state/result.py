@@ -48,8 +48,10 @@ class Winner(BestTrial):
 
     test: Scores
     intervals: dict[str, list[float | None]]
-    temperature: float
-    threshold: float | None
+    temperature: float | None = None  # This and the threshold are those of classes,
+    threshold: float | None = None
+    thresholds: dict[str, float] | None = None  # these of tags,
+    half_width: float | None = None  # and this of a number's intervals.
     members: int
     bias_and_variance: Scores | None
     curvature: Scores
@@ -102,6 +104,7 @@ class SweepResult(BaseModel):
     format: Literal[1] = 1
     status: Status
     error: str | None = None
+    task: str = "classification"
     metric: str
     classes: list[str]
     data: DataCounts

@@ -14,7 +14,7 @@ from spotsweep.data.listing import Item
 from spotsweep.errors import SweepError
 from spotsweep.evaluation.comparison import Comparison, Model, compare, task_difference
 from spotsweep.formatting import counted
-from spotsweep.scoring.significance import CONFIDENCE, FEWEST_WINS, PairedTest
+from spotsweep.scoring.significance import FEWEST_WINS
 from spotsweep.serving.classifier import Classifier
 from spotsweep.serving.predict import load_classifier
 from spotsweep.state import keys
@@ -68,13 +68,13 @@ def _challenge(
         ) from None
     config = sweep.spec.config
     challenger = Model(_download_classifier(client, new), sweep.manifest, config.data.source)
-    if difference := task_difference(champion, challenger):
+    if difference := task_difference(champion, challenger, sweep.task):
         return False, (
             f"version {new.version} seems to be for another task, since {difference}. If so, give this sweep an "
             f"mlflow.model_name of its own and run it again. If it is meant to replace the champion, {by_hand}."
         )
-    comparison = compare(champion, challenger, items, sweep.served_objective)
-    return bool(comparison.test and comparison.test.is_better), _explain(comparison)
+    comparison = compare(champion, challenger, items, sweep.task, sweep.served_objective)
+    return bool(comparison.test and comparison.test.lead.is_better), _explain(comparison)
 
 
 def _download_champion(client: MlflowClient, version: ModelVersion) -> Model:
@@ -94,7 +94,7 @@ def _download_classifier(client: MlflowClient, version: ModelVersion) -> Classif
 
 def _explain(comparison: Comparison) -> str:
     if comparison.test:
-        text = _evidence(comparison.test)
+        text = comparison.test.explain()
     elif comparison.missing:
         text = "the models could not be compared."
     else:
@@ -105,19 +105,3 @@ def _explain(comparison: Comparison) -> str:
             "Run the same command again, with data.source where the images are now, to compare on all of them."
         )
     return text
-
-
-def _evidence(test: PairedTest) -> str:
-    old_score, new_score = test.scores
-    scores = (
-        f"{test.metric} went from {old_score:.4f} to {new_score:.4f} on {test.images:,} images that are new to both"
-    )
-    level = f"at {CONFIDENCE:.0%} confidence"
-    if test.is_better:
-        return f"{scores}, which is better {level} (p = {test.p_better:.2g})."
-    if test.is_worse:
-        return f"{scores}, which is worse {level} (p = {test.p_worse:.2g})."
-    undecided = f"{scores}, which does not show a gain {level} (p = {test.p_better:.2g})."
-    if test.more_images is None:
-        return f"{undecided} It takes at least {FEWEST_WINS} more images, on which the models differ, to settle it."
-    return f"{undecided} If that gap holds, about {test.more_images:,} more images in the test split would settle it."

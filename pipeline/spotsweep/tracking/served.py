@@ -17,7 +17,9 @@ class ImageClassifier(PythonModel):
     def load_context(self, context: Any) -> None:
         decoding = runpy.run_path(context.artifacts["decode"])
         classifier = runpy.run_path(context.artifacts["classifier"])
-        self._classifier = classifier["Classifier"](Path(context.artifacts["model"]), decoding["decode_as"])
+        rules = runpy.run_path(context.artifacts["rules"])
+        folder = Path(context.artifacts["model"])
+        self._classifier = classifier["Classifier"](folder, decoding["decode_as"], rules["load_rule"])
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
         """Classify the base64 image files in the column `image` of `model_input`."""

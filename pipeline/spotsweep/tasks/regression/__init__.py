@@ -1,0 +1,1 @@
+"""Each image has a number."""

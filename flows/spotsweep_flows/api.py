@@ -1,66 +1,32 @@
 """Running a sweep, and using its result, from Python."""
 
-import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from os import PathLike, fspath
+from collections.abc import Mapping
+from os import fspath
 from pathlib import Path
 from typing import Any
 
 from spotsweep.errors import BadInput
-from spotsweep.serving.classifier import Classifier
-from spotsweep.serving.predict import load_classifier
-from spotsweep.state import keys
-from spotsweep.state.published import read_model, read_result
-from spotsweep.state.result import SweepResult
-from spotsweep.store import FolderStore, Store, on_disk
+from spotsweep.state.published import read_result
+from spotsweep.store import FolderStore
 from spotsweep_flows.backends.registry import BackendName, get_backend, open_sweep
+from spotsweep_flows.result import Address, Overrides, Result, as_assignments, as_plain
 
 
-@dataclass(frozen=True)
-class Result:
-    """Gives the scores and the model of a sweep that has run."""
-
-    _result: SweepResult
-    _store: Store
-
-    @cached_property
-    def data(self) -> dict[str, Any]:
-        """The contents of result.json."""
-        return self._result.as_dict()
-
-    @cached_property
-    def classifier(self) -> Classifier:
-        """The winner's model, loaded from its ONNX export."""
-        if (winner := self._result.winner) is None:
-            raise BadInput(f"{self._store.url} has no model yet. Run the sweep to its end.")
-        if cause := winner.export_error:
-            raise BadInput(f"{self._store.url} has no model, since its winner's export to ONNX failed: {cause}")
-        with on_disk(read_model(self._store, self._result)) as folder:
-            return load_classifier(folder / keys.MODEL)
-
-    def predict(self, files: Sequence[str | PathLike[str]]) -> list[dict[str, Any]]:
-        """Return a row for each image file, with its `label`, its `confidence` and a `p_<class>` for each class."""
-        rows = self.classifier.predict([Path(file).read_bytes() for file in files])
-        return [dict(zip(self.classifier.columns, row, strict=True)) for row in rows]
-
-
-def load(folder: str | PathLike[str], on: BackendName = "aws") -> Result:
+def load(folder: Address, on: BackendName = "aws") -> Result:
     """Read the result of a sweep that has run. `on` says which account an s3:// address belongs to."""
     with open_sweep(fspath(folder), on) as location:
         if (result := read_result(location.store)) is None:
             raise BadInput(f"{fspath(folder)} has no result yet. Run the sweep to its end.")
-        return Result(result, location.store)
+        return Result(result, location.store, (location.folder or location.store).url, on)
 
 
 def run(
-    spec: str | PathLike[str],
+    spec: Address | Mapping[str, Any],
     on: BackendName = "local",
-    out: str | PathLike[str] | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    out: Address | None = None,
+    overrides: Overrides = None,
 ) -> Result:
-    """Run or resume a sweep, as `spotsweep run` does.
+    """Run or resume a sweep, as `spotsweep run` does. `spec` is a sweep file, or its contents as a dict.
 
     A sweep that its budget stops returns a result whose `status` is `budget`. A sweep that fails raises an error.
     """
@@ -69,7 +35,21 @@ def run(
     from spotsweep_flows.inputs import Inputs
 
     backend = get_backend(on)
-    assignments = [f"{key}={json.dumps(value)}" for key, value in (overrides or {}).items()]
-    inputs = Inputs(Path(spec), assignments, backend.account, backend.has_gpu)
+    given = as_plain(dict(spec)) if isinstance(spec, Mapping) else Path(spec)
+    inputs = Inputs(given, as_assignments(overrides), backend.account, backend.has_gpu)
     request = RunRequest.of(inputs, backend, fspath(out) if out else None)
-    return Result(run_sweep(request), FolderStore(request.folder))
+    results = FolderStore(request.folder)
+    return Result(run_sweep(request), results, results.url, on)
+
+
+def evaluate(folder: Address, data: Address, overrides: Overrides = None) -> dict[str, Any]:
+    """Score a sweep's model on a labelled source, and return what `spotsweep evaluate --json` prints."""
+    return load(folder).evaluate(data, overrides)
+
+
+def compare(
+    first: Address | Result, second: Address | Result, data: Address | None = None, overrides: Overrides = None
+) -> dict[str, Any]:
+    """Test two sweeps' models against each other, and return what `spotsweep compare --json` prints."""
+    old, new = (sweep if isinstance(sweep, Result) else load(sweep) for sweep in (first, second))
+    return new.compare_with(old, fspath(data) if data else None, as_assignments(overrides)).as_dict()

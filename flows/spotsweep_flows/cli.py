@@ -27,6 +27,8 @@ COMMANDS = {
     "run": ("run:run", "Run a sweep, or resume it."),
     "status": ("watching:status", "Show a sweep's leaderboard and spend."),
     "predict": ("predict:predict", "Classify image files, or folders of them, and write the labels as CSV."),
+    "evaluate": ("evaluate:evaluate", "Score a sweep's model on labelled images."),
+    "compare": ("evaluate:compare", "Test whether one sweep's model is better than another's."),
     "ui": ("ui:ui", "Serve the MLflow UI, to this computer only."),
     "report": ("report:report", "Build a sweep's report again."),
     "logs": ("watching:logs", "Print the logs of a sweep's workers."),

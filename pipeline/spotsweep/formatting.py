@@ -9,7 +9,7 @@ PASSWORD_IN_URL = re.compile(r"(://[^\s:/@]*):(?!\$\{\w+\}@)\S*@")
 PASSWORD_IN_QUERY = re.compile(r"(password=)(?!\$\{)[^\s&]*", re.IGNORECASE)
 METRIC_NAMES = {"auc": "AUC", "map": "mean average precision", "rmse": "RMSE", "mae": "MAE", "r2": "R²"}
 METRIC_NAMES |= {"brier": "Brier score", "mse": "squared error", "coverage": "coverage of the 90% intervals"}
-DECIMAL_METRICS = ("auc", "loss", "r2")
+DECIMAL_METRICS = ("auc", "loss", "r2", "ece", "brier")
 METRICS_WITH_UNITS = ("rmse", "mae")
 
 

@@ -11,7 +11,10 @@ from cyclopts import Parameter
 
 from spotsweep.data.sources.predictions import is_predictions
 from spotsweep.errors import BadInput
-from spotsweep.serving.predict import image_files, write_predictions
+from spotsweep.serving.classifier import Classifier
+from spotsweep.serving.csv import write_rows
+from spotsweep.serving.inputs import Failures, ImageInput, as_inputs, refuse_none
+from spotsweep.serving.predict import predict_each
 from spotsweep.spec.load import load as load_spec
 from spotsweep.spec.references import locate
 from spotsweep.state import keys
@@ -23,25 +26,44 @@ Out = Annotated[
     Path | None,
     Parameter(alias="-o", allow_leading_hyphen=True, help="The CSV file to write. By default, standard output."),
 ]
+Embeddings = Annotated[bool, Parameter(help="Add the features before the last layer, as further columns.")]
 
 
 def predict(
-    folder: SweepAddress, /, *images: Path, out: Out = None, force: Force = False, on: AccountName = "aws"
+    folder: SweepAddress,
+    /,
+    *images: Path,
+    out: Out = None,
+    embeddings: Embeddings = False,
+    force: Force = False,
+    on: AccountName = "aws",
 ) -> None:
-    skipped: list[tuple[Path, str]] = []
-    files = image_files(images, skipped)
-    classifier = load(folder, on).classifier
+    skipped: Failures = []
+    inputs = as_inputs(images, skipped)
+    refuse_none(inputs, ", ".join(map(str, images)), skipped)
+    result = load(folder, on)
+    classifier = result.embedding_classifier if embeddings else result.classifier
 
     def reason_to_keep(file: Path) -> str | None:
         return None if force else _why_to_keep(file, Path(folder))
 
-    output = writing(out, files, reason_to_keep) if out else nullcontext(sys.stdout)
-    with output as target:
-        unreadable = write_predictions(classifier, files, target)
-        for file, reason in skipped + unreadable:
-            print(f"Skipped {file}: {reason}.", file=sys.stderr)
-        if len(unreadable) == len(files):
+    files = [Path(image.name) for image in inputs]
+    unreadable: Failures = []
+    with writing(out, files, reason_to_keep) if out else nullcontext(sys.stdout) as target:
+        write_rows(target, _rows(classifier, inputs, unreadable))
+        for name, reason in skipped + unreadable:
+            print(f"Skipped {name}: {reason}.", file=sys.stderr)
+        if len(unreadable) == len(inputs):
             raise BadInput("No image could be read, so there are no predictions.")
+
+
+def _rows(classifier: Classifier, inputs: list[ImageInput], unreadable: Failures) -> Iterator[list[object]]:
+    yield ["path", *classifier.columns]
+    for image, row in predict_each(classifier, inputs):
+        if isinstance(row, str):
+            unreadable.append((image.name, row))
+        else:
+            yield [image.name, *row]
 
 
 def _why_to_keep(file: Path, sweep_folder: Path) -> str | None:

@@ -1,7 +1,7 @@
 """Decoding a labelled source as a finished model needs it, and finding the images that its sweep has seen."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -40,11 +40,11 @@ class DecodedSource:
 
 @contextmanager
 def decoded_against(
-    source: ListedSource, data: DataSummary, seen: EarlierSplits, own: ListedSource | None, progress: ProgressCallback
+    source: ListedSource, data: DataSummary, seen: EarlierSplits, list_own: Callable[[], ListedSource | None], progress: ProgressCallback
 ) -> Iterator[tuple[DecodedSource, Manifest]]:
     """Yield a source's images, and a manifest that puts each in the split where the sweep has `seen` it, or in test.
 
-    An image counts as seen if its group or a near-copy was. Near-copies are found only among the images of `own`, the
+    An image counts as seen if its group or a near-copy was. Near-copies are found only if `list_own` can list the
     sweep's own source, because a sweep folder holds no pixels.
     """
     with ExitStack() as stack:
@@ -56,7 +56,8 @@ def decoded_against(
         decoded = decode(source)
         refuse_too_many(decoded.unreadable, len(decoded.images) + len(decoded.unreadable))
         has_unknown = any(image.identity not in seen.images for image in decoded.images)
-        sources = [decoded, decode(own)] if own and has_unknown and own.address != source.address else [decoded]
+        own = list_own() if has_unknown else None
+        sources = [decoded, decode(own)] if own else [decoded]
         images = [image for each_source in sources for image in each_source.images]
         assign_groups(images, _Thumbnails(sources))
         yield decoded, _manifest(decoded.images, _seen_splits(images, seen))

@@ -1,9 +1,12 @@
 """A paired comparison of two finished models, on images that neither was trained or chosen on."""
 
+from spotsweep.errors import BadInput
+from spotsweep.evaluation.json_values import jsonable
 from collections import defaultdict
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import asdict, dataclass
+from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -62,6 +65,17 @@ class Comparison:
 
     test: PairedTest | None  # None if there was no image to compare them on.
     missing: int  # Images that would have counted, but are gone from the source or have changed.
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return what `compare --json` prints, or raise if there was nothing to compare on."""
+        if not self.test:
+            cause = "The test images are gone from the source" if self.missing else "No image is new to both models"
+            raise BadInput(f"{cause}, so they cannot be compared. Give labelled images as a third argument.")
+        lead = self.test.lead
+        verdicts = {"first": lead.is_worse, "second": lead.is_better}
+        found = {"metric": self.test.metric, "images": self.test.images, "scores": self.test.scores, **asdict(lead)}
+        better = next((name for name, is_better in verdicts.items() if is_better), None)
+        return {"format": 1} | jsonable(found) | {"better": better, "missing": self.missing}
 
 
 def kind_difference(first: Model, task: Task) -> str | None:

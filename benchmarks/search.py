@@ -32,16 +32,16 @@ GRID = {
     "train": {"epochs": EPOCHS, "patience": None},
     "search": {"strategy": "grid"},
 }
+SPLITS = {"train": slice(5_000), "val": slice(50_000, 55_000)}
 
 
-def record(folder):
-    folder.mkdir(exist_ok=True)
+def record(folder, splits=SPLITS, seed=0):
+    folder.mkdir(exist_ok=True, parents=True)
     if not (folder / "sweep" / "result.json").exists():
         images, labels, test_images, test_labels = fashion_mnist()
-        splits = {"train": slice(5_000), "val": slice(50_000, 55_000)}
         arrays = {f"{n}_{s}": a[rows] for s, rows in splits.items() for n, a in (("x", images), ("y", labels))}
         np.savez(folder / "subset.npz", **arrays, x_test=test_images[:500], y_test=test_labels[:500])
-        (folder / "grid.yaml").write_text(dump(GRID))
+        (folder / "grid.yaml").write_text(dump(GRID | {"seed": seed}))
         spotsweep_flows.run(folder / "grid.yaml", out=folder / "sweep")
 
 

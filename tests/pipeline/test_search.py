@@ -17,6 +17,7 @@ from spotsweep.errors import BadInput
 from spotsweep.preflight.checks import dry_run_models, user_code
 from spotsweep.search import journal, sampling
 from spotsweep.search import searcher as searcher_module
+from spotsweep.search.prior import Prior
 from spotsweep.search.sampling import sample
 from spotsweep.search.searcher import Searcher
 from spotsweep.spec.load import load
@@ -78,7 +79,7 @@ def test_a_strategy_gives_exactly_the_trials_asked_for_and_more_on_request(tmp_p
 
 def test_workers_that_sample_at_the_same_moment_get_different_points(monkeypatch):
     spec = Spec(tiny(optimizer={}, train={"epochs": {"int": [1, 9]}}, search={"strategy": "random", "trials": 8}))
-    stale = {number: sample(spec, number, []) for number in range(8)}
+    stale = {number: sample(spec, number, [], Prior(spec, 0, [])) for number in range(8)}
     assert len({str(trial.params) for trial in stale.values()}) < 8
     monkeypatch.setattr(searcher_module, "sample", lambda *asked: stale.pop(asked[1], None) or sample(*asked))
     strategy = Searcher(spec, optuna.storages.InMemoryStorage(), "sweep")

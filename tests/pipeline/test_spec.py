@@ -74,6 +74,24 @@ def test_a_mistake_is_named_with_its_fix(read, text, key, fix):
     assert fix in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("model: {pretrained: runs/v1.2}", "as model.weights. For a published network, write model.name: timm/<name>."),
+        ("model: {pretrained: runs/old}", "should be true or false, not 'runs/old'. To start from an earlier sweep"),
+        ("model: {weights: true}", "should be text, not True. Give the folder of an earlier sweep."),
+        ("search: {warm_start: true}", "Give the folder of an earlier sweep"),
+        ("augment: {flip: 50%}", "should be true or false, not '50%'."),
+        ("train: {epochs: 10k}", "Write it as a whole number"),
+        ("optimizer: {lr: lr_v2}", "should be a valid number, not 'lr_v2'."),
+    ],
+)
+def test_a_hint_is_given_only_where_it_applies(read, text, advice):
+    with pytest.raises(BadInput) as raised:
+        read(BASE + text)
+    assert advice in str(raised.value) and "decimal point" not in str(raised.value)
+
+
 def test_files_past_the_limits_are_refused(read):
     with pytest.raises(BadInput, match="larger than"):
         read(BASE + "#" * 100_001)

@@ -15,6 +15,8 @@ from spotsweep.data.dataset import Dataset, DataSummary, Manifest
 from spotsweep.data.decode import PixelRange, Unreadable, open_image, with_channels
 from spotsweep.data.decoded import FORMAT, DecodedCache, DecodedImage, ProgressCallback
 from spotsweep.data.duplicates import find_copies
+from spotsweep.data.earlier import EarlierSplits
+from spotsweep.data.earlier_images import notes_on_earlier_splits
 from spotsweep.data.groups import assign_groups, notes_on_leaks
 from spotsweep.data.listing import Item, Listing
 from spotsweep.data.pixel_range import common_range, notes_on_range
@@ -73,12 +75,18 @@ def prepare(
     progress: ProgressCallback,
     placed: dict[str, str],
     stored: Manifest | None = None,
+    earlier: EarlierSplits | None = None,
 ) -> PreparedData:
-    """Decode and split a source. Images keep the splits that they were `placed` in, and a `stored` sweep its rows."""
+    """Decode and split a source.
+
+    Images keep the splits that they were `placed` in or had in `earlier` sweeps, and a `stored` sweep keeps its rows.
+    """
     if stored and not stored.pixel_range:
         read_in_eight_bits(listing.items)
     items = [(item.fingerprint, item.name, item.label, item.split, item.group) for item in listing.items]
     basis = digest(FORMAT, items, listing.unreadable, listing.notes, placed)
+    if earlier:
+        basis = digest(basis, earlier.model_dump())
     settings = digest(data.model_dump(exclude={"balance", "positive"}), pretrained)
     # A stored sweep usually has the rows that a new one would get. If not, it has an entry of its own.
     names = [settings, digest(settings, stored.rows(), stored.pixel_range)] if stored else [settings]
@@ -92,7 +100,7 @@ def prepare(
         images, undecoded = cache.decode(listing.items, progress)
         total = len(listing.items) + len(listing.unreadable)
         refuse_too_many(listing.unreadable + undecoded, total)
-        rows = _choose_rows(images, cache, data, placed, stored, progress)
+        rows = _choose_rows(images, cache, data, placed, stored, earlier, progress)
         refuse_too_many(listing.unreadable + undecoded + rows.unreadable, total)
         rows.unreadable += undecoded
         summary, manifest = _store_rows(rows, listing, cache, original)
@@ -118,21 +126,25 @@ def _choose_rows(
     data: Data,
     placed: dict[str, str],
     stored: Manifest | None,
+    earlier: EarlierSplits | None,
     progress: ProgressCallback,
 ) -> Rows:
     """Return a stored sweep's rows if its data is unchanged. Otherwise group, split and scale the images."""
     find_copies(images, cache)
     notes = assign_groups(images, cache)
     placed = with_deep_arrays(placed, images)
+    if earlier:
+        earlier = earlier.model_copy(update={"images": with_deep_arrays(earlier.images, images)})
+        notes += notes_on_earlier_splits(images, earlier, data)
     if stored:
         readable, unreadable = cache.scale(images, stored.pixel_range, progress)
-        if restored := restore_splits(readable, data, placed, stored):
+        if restored := restore_splits(readable, data, placed, stored, earlier):
             kept, dropped = restored
-            if notes and [image.group for image in kept] != stored.groups:
+            if notes and not earlier and [image.group for image in kept] != stored.groups:
                 notes = [STORED_SPLITS_NOTE]
             return Rows(kept, stored.groups, stored.pixel_range, dropped, unreadable, notes)
         placed = placed | stored.placements()
-    kept, dropped = make_splits(images, data, placed)
+    kept, dropped = make_splits(images, data, placed, earlier)
     extents = [image.extent for image in kept if image.extent and image.item.split == "train"]
     pixel_range = common_range(extents) if extents else None
     kept, unreadable = cache.scale(kept, pixel_range, progress)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from spotsweep.data.dataset import Manifest
 from spotsweep.data.decoded import DecodedImage
+from spotsweep.data.earlier import EarlierSplits
 from spotsweep.data.listing import Item
 from spotsweep.data.splits import Dropped, make_splits
 from spotsweep.hashing import image_hash
@@ -30,14 +31,14 @@ def with_deep_arrays(placed: dict[str, str], images: list[DecodedImage]) -> dict
 
 
 def restore_splits(
-    images: list[DecodedImage], data: Data, placed: dict[str, str], manifest: Manifest
+    images: list[DecodedImage], data: Data, placed: dict[str, str], manifest: Manifest, earlier: EarlierSplits | None
 ) -> tuple[list[DecodedImage], Dropped] | None:
     """Return the manifest's rows in its order, and the other images with reasons. None if the data has changed."""
     rows = _find_rows(images, manifest)
     if rows is None or (data.group_by and _is_regrouped(rows, manifest)):
         return None
     copies = [replace(image, item=copy(image.item)) for image in images]  # Splitting changes the items.
-    kept, dropped = make_splits(copies, data, placed | manifest.placements())
+    kept, dropped = make_splits(copies, data, placed | manifest.placements(), earlier)
     if _has_new_images(kept, rows, images):
         return None
     for image, split in zip(rows, manifest.splits, strict=True):

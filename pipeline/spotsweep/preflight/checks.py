@@ -62,6 +62,8 @@ def pretrained_weights(spec: Spec, warn: Callable[[str], None]) -> dict[str, byt
 
     With `search.probe_backbones`, the sweep goes on without those that cannot be downloaded.
     """
+    if spec.config.model.weights:  # Those replace the pretrained ones.
+        return {}
     weights = {}
     for name in dict.fromkeys(recipe.model.name for recipe in spec.corners if recipe.model.is_pretrained):
         try:
@@ -111,7 +113,7 @@ def dry_run_models(
     for recipe, error in zip(untried, dry_run(untried, data.shape, files, seconds, launch), strict=True):
         if error:  # Such a trial will be recorded as failed, and the others may do well.
             errors.append(f"{recipe.model.name}: {error}")
-        elif not _has_user_code(recipe):  # The user's code may depend on anything, so its passes are not cached.
+        elif not _has_user_files(recipe):  # They may hold anything, so their passes are not cached.
             write_cached(_pass_file(recipe, data.shape), b"", room=MAX_CACHED_PASSES)
     all_failed = len(errors) == len(variants) and len(doubtful) == len(recipes)
     return errors[0] if errors and all_failed else None
@@ -122,7 +124,7 @@ def _needs_dry_run(recipe: Recipe, shape: DataSpec) -> bool:
     if not _is_known_to_export(recipe.model, shape):
         return True
     has_rare_setting = _named_layers(recipe) or recipe.optimizer.full_matrix or recipe.train.batch_size == 1
-    return bool(has_rare_setting or _has_user_code(recipe))
+    return bool(has_rare_setting or _has_user_files(recipe))
 
 
 def _is_known_to_export(model: Model, shape: DataSpec) -> bool:
@@ -142,8 +144,9 @@ def _may_be_large(model: Model, shape: DataSpec) -> bool:
     return 3 * model.depth * 9 * (8 * model.width) ** 2 > LARGE_MODEL_WEIGHTS
 
 
-def _has_user_code(recipe: Recipe) -> bool:
-    return is_file_reference(recipe.model.name) or is_file_reference(recipe.optimizer.name)
+def _has_user_files(recipe: Recipe) -> bool:
+    has_code = is_file_reference(recipe.model.name) or is_file_reference(recipe.optimizer.name)
+    return has_code or bool(recipe.model.weights)
 
 
 def _named_layers(recipe: Recipe) -> list[list[str]]:

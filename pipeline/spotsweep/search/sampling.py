@@ -11,6 +11,7 @@ from optuna.samplers import BaseSampler, GPSampler, RandomSampler, TPESampler
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from spotsweep.hashing import stable_seed
+from spotsweep.search.prior import Prior, distribution
 from spotsweep.spec import space
 from spotsweep.spec.spec import Spec, Tree, validate
 
@@ -21,13 +22,15 @@ MODELLED_DRAWS = 3  # The first few come from the sweep's strategy, and the rest
 BEST_MODELLED = 25
 LATEST_MODELLED = 175
 
+Candidate = tuple[Tree, dict[str, Any]]  # A point, with the fields that describe it in an Optuna trial.
 
-def sample(spec: Spec, number: int, history: list[FrozenTrial]) -> FrozenTrial:
+
+def sample(spec: Spec, number: int, history: list[FrozenTrial], prior: Prior) -> FrozenTrial:
     """Return a running trial at a point that has not been tried, or at a tried one if no other is left."""
     tried = list(map(params_of, history))
-    candidates = _candidates(spec, number, history)
+    candidates = _candidates(spec, number, history, prior)
     untried = ((point, fields) for point, fields in candidates if spec.params(point) not in tried)
-    point, optuna_fields = next(untried, None) or next(_candidates(spec, number, history))
+    point, optuna_fields = next(untried, None) or next(_candidates(spec, number, history, prior))
     recipe = validate(point).recipe.model_dump(mode="json", exclude_defaults=True)
     attributes = {"number": number, "params": spec.params(point), "recipe": recipe}
     return create_trial(state=TrialState.RUNNING, user_attrs=attributes, **optuna_fields)
@@ -38,24 +41,36 @@ def params_of(trial: FrozenTrial) -> dict[str, Any]:
     return trial.user_attrs["params"]
 
 
-def _candidates(spec: Spec, number: int, history: list[FrozenTrial]) -> Iterator[tuple[Tree, dict[str, Any]]]:
-    """Yield points in order of preference, each with the fields that describe it in an Optuna trial."""
+def _candidates(spec: Spec, number: int, history: list[FrozenTrial], prior: Prior) -> Iterator[Candidate]:
+    """Yield points in order of preference."""
     planned = spec.plan[number]
     strategy = spec.config.search.strategy
     _, subspace = spec.groups[planned.group]
+    if prior.winner and number == prior.first_number:
+        yield _ask(subspace, RandomSampler(stable_seed(spec.config.seed, number)), [], fixed=prior.winner)
     if planned.grid_index is not None:
         yield space.nth(subspace, planned.grid_index), {}
+    if prior.winner and (displaced := spec.plan[prior.first_number].grid_index) is not None:
+        yield space.nth(subspace, displaced), {}  # In a grid, the earlier winner has changed places with this point.
+    evidence = prior.trials(history) + history
     for draw in range(DRAWS):
         seed = stable_seed(spec.config.seed, number, draw)
-        sampler, known = _sampler(strategy if draw < MODELLED_DRAWS else "random", seed, history)
-        scratch = optuna.create_study(direction="maximize", sampler=sampler)
-        scratch.add_trials(known)
-        asked = scratch.ask()
-        point = space.draw(subspace, partial(_choose, asked))
-        yield point, {"params": asked.params, "distributions": asked.distributions}
+        sampler, known = _sampler(strategy if draw < MODELLED_DRAWS else "random", seed, evidence)
+        yield _ask(subspace, sampler, known, fixed={})
     if (points := space.size(subspace)) < math.inf:
         for index in range(int(points)):
             yield space.nth(subspace, index), {}
+
+
+def _ask(subspace: Tree, sampler: BaseSampler, known: list[FrozenTrial], fixed: dict[str, float]) -> Candidate:
+    """Have a sampler that knows these trials choose all of a point's parameters but the `fixed` ones."""
+    scratch = optuna.create_study(direction="maximize", sampler=sampler)
+    scratch.add_trials(known)
+    if fixed:
+        scratch.enqueue_trial(fixed)
+    asked = scratch.ask()
+    point = space.draw(subspace, partial(_choose, asked))
+    return point, {"params": asked.params, "distributions": asked.distributions}
 
 
 def _sampler(strategy: str, seed: int, history: list[FrozenTrial]) -> tuple[BaseSampler, list[FrozenTrial]]:
@@ -96,11 +111,4 @@ def _all_scored(history: list[FrozenTrial]) -> list[FrozenTrial]:
 
 def _choose(trial: optuna.Trial, name: str, axis: space.Choice | space.Range) -> float:
     """Have Optuna pick an index for a choice, or a value for a range."""
-    match axis:
-        case space.Choice(ordered=True):
-            return trial.suggest_int(name, 0, len(axis.options) - 1)
-        case space.Choice():
-            return trial.suggest_categorical(name, range(len(axis.options)))
-        case space.Range(kind="int"):
-            return trial.suggest_int(name, int(axis.low), int(axis.high))
-    return trial.suggest_float(name, axis.low, axis.high, log=axis.kind == "log")
+    return trial._suggest(name, distribution(axis))

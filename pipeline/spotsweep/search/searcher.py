@@ -1,7 +1,7 @@
 """A sweep's Optuna studies: what has been tried, how it did, and what to give up on."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,11 +10,13 @@ from optuna.trial import FrozenTrial, TrialState
 
 from spotsweep.search.database import open_database, retry_during_outage
 from spotsweep.search.journal import Journal
+from spotsweep.search.prior import Prior
 from spotsweep.search.sampling import RANDOM_TRIALS, params_of, sample
 from spotsweep.spec.recipe import Recipe
 from spotsweep.spec.spec import Spec
 from spotsweep.state.records import Trial
 from spotsweep.state.sweep import Sweep
+from spotsweep.state.warm_start import EarlierTrial
 
 MAX_RESAMPLES = 2  # A trial is sampled again when another worker got the same point at the same moment.
 STATES = {
@@ -33,10 +35,16 @@ class Searcher:
     """
 
     def __init__(
-        self, spec: Spec, storage: optuna.storages.BaseStorage, name: str, catch_up: Callable[[], None] = lambda: None
+        self,
+        spec: Spec,
+        storage: optuna.storages.BaseStorage,
+        name: str,
+        catch_up: Callable[[], None] = lambda: None,
+        earlier: Sequence[EarlierTrial] = (),
     ) -> None:
         self._spec = spec
         self._catch_up = catch_up
+        self._priors = [Prior(spec, group, earlier) for group in range(len(spec.groups))]
         self._lock = threading.Lock()  # The lanes of a process share one searcher.
         pruner = _pruner(spec.config.search.pruner, max(recipe.train.epochs for recipe in spec.corners))
         known = optuna.get_all_study_names(storage)  # Failing to create a study would still write to the journal.
@@ -102,7 +110,8 @@ class Searcher:
     def _add(self, number: int) -> FrozenTrial:
         """Sample a trial and add it to its study in one write, so that a kill cannot leave half a point."""
         study = self._study(number)
-        study.add_trial(sample(self._spec, number, study.get_trials(deepcopy=False)))
+        prior = self._priors[self._spec.plan[number].group]
+        study.add_trial(sample(self._spec, number, study.get_trials(deepcopy=False), prior))
         added = self._find(number)
         assert added
         return added
@@ -124,11 +133,12 @@ def _finish(study: optuna.Study, trial: FrozenTrial, state: TrialState, objectiv
 
 def open_searcher(sweep: Sweep, database_url: str | None) -> Searcher:
     """Open a sweep's studies in the user's database, or without one, in the sweep folder's journal."""
+    earlier = sweep.warm_start.trials
     if database_url:
-        return Searcher(sweep.spec, open_database(database_url), f"spotsweep-{sweep.metadata.id}")
+        return Searcher(sweep.spec, open_database(database_url), f"spotsweep-{sweep.metadata.id}", earlier=earlier)
     journal = Journal(sweep.store)
     # Hyperband hashes the study's name, so every sweep uses the same name.
-    return Searcher(sweep.spec, optuna.storages.JournalStorage(journal), "sweep", journal.catch_up)
+    return Searcher(sweep.spec, optuna.storages.JournalStorage(journal), "sweep", journal.catch_up, earlier)
 
 
 def _pruner(name: str, epochs: int) -> optuna.pruners.BasePruner:

@@ -12,6 +12,8 @@ from spotsweep.spec.recipe import Augment, Balance, Model, Optimizer, Recipe, Re
 from spotsweep.spec.section import Count, Positive, Section, refuse, setting
 
 SWEEPABLE = ("model", "optimizer", "augment", "regularize", "train", "data.balance")
+WARM_START = "search.warm_start"
+WEIGHTS = "model.weights"
 MAX_TRIALS = 5_000
 STACK_NAME = r"^[a-zA-Z][a-zA-Z0-9-]{0,39}$"
 
@@ -139,6 +141,11 @@ class Search(Section):
         None,
         "A swept key, such as `optimizer.name`, whose values are compared fairly: each gets an equal share of the "
         "trials.",
+    )
+    warm_start: str | None = setting(
+        None,
+        "The folder of an earlier sweep. This one keeps its splits, tries its winner first and learns from its trials.",
+        min_length=1,
     )
     workers: Count | None = setting(
         None,
@@ -281,6 +288,12 @@ class Config(Section):
     @property
     def refits(self) -> bool:
         return bool(self.search.folds) if self.evaluate.refit is None else self.evaluate.refit
+
+    @property
+    def earlier_sweeps(self) -> dict[str, str]:
+        """The address of each sweep that this one builds on, by the key that names it."""
+        addresses = {WARM_START: self.search.warm_start, WEIGHTS: self.model.weights}
+        return {key: address for key, address in addresses.items() if address}
 
     @property
     def recipe(self) -> Recipe:

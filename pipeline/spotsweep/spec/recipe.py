@@ -51,6 +51,12 @@ class Model(Section):
     pretrained: bool | None = setting(
         None, "Whether a timm model starts from its pretrained weights, as it does by default."
     )
+    weights: str | None = setting(
+        None,
+        "The folder of an earlier sweep, whose winner's weights training starts from. This sweep keeps its splits, and "
+        "by default the winner's architecture and image size.",
+        min_length=1,
+    )
     freeze: Literal["none", "backbone"] = setting(
         "none", "`backbone` freezes a pretrained model, and trains only its classifier."
     )
@@ -74,12 +80,20 @@ class Model(Section):
         return bool(self.probe) and self.freeze == "backbone"
 
     @property
+    def awaits_architecture(self) -> bool:
+        """Whether the name is yet to be taken from the winner that `weights` names."""
+        return bool(self.weights) and "name" not in self.model_fields_set
+
+    @property
     def architecture(self) -> dict[str, Any]:
         """The settings that decide the network's layers."""
-        return self.model_dump(exclude={"pretrained", "freeze", "probe"}, exclude_defaults=True) | {"name": self.name}
+        layers = self.model_dump(exclude={"pretrained", "weights", "freeze", "probe"}, exclude_defaults=True)
+        return layers | {"name": self.name}
 
     @model_validator(mode="after")
     def _can_honour_its_settings(self) -> Self:
+        if self.awaits_architecture:
+            return self
         built_in = self.name in BUILT_IN_MODELS
         if not (built_in or self.timm_name or is_file_reference(self.name)):
             advice = suggest(self.name, [*BUILT_IN_MODELS, "timm/<name>", "my_net.py:build"])
@@ -90,7 +104,7 @@ class Model(Section):
         if self.args and built_in:
             refuse("args", f"{self.name} takes none. Use model.depth, model.width and model.activation.")
         if self.pretrained is not None and not self.timm_name:
-            refuse("pretrained", f"{self.name} has no pretrained weights. Remove it, or use a timm/ model.")
+            refuse("pretrained", f"{self.name} has no pretrained weights. Use a timm/ model, or model.weights.")
         if self.freeze != "none" and not self.is_pretrained:
             refuse("freeze", "only a pretrained timm/ model has a backbone to freeze. Remove it.")
         if self.probe and not self.is_pretrained:

@@ -8,6 +8,9 @@ from spotsweep.errors import BadInput, suggest
 from spotsweep.hashing import digest
 
 BUILT_IN_DATASETS = ("digits", "fashion-mnist", "cifar10")
+# Under a sweep's `files/`: the weights of `model.weights`, and the classes that they had and now get.
+INITIAL_WEIGHTS = "initial/weights.safetensors"
+INITIAL_CLASSES = "initial/classes.json"
 
 
 def is_file_reference(name: str) -> bool:
@@ -38,6 +41,14 @@ def relocated(tree: dict[str, Any]) -> dict[str, Any]:
         return node
 
     return tree | {section: move(tree[section]) for section in ("model", "optimizer") if section in tree}
+
+
+def absolute(address: str, base: Path) -> str:
+    """Return a sweep's address in a form that works from any folder. It need not exist."""
+    if address.startswith("s3://"):
+        return address.rstrip("/")
+    path = os.path.realpath(base / Path(address).expanduser())
+    return absolute(address.replace("\\", "/"), base) if "\\" in address and not Path(path).exists() else path
 
 
 def locate(source: str, base: Path) -> str:

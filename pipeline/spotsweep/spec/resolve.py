@@ -47,7 +47,7 @@ def resolve(recipe: Recipe, train_images: int, version: int = DEFAULTS_VERSION) 
     family = family_of(str(model.timm_name)) if by_family else ANY_FAMILY
     batch_size = 32 if model.is_pretrained or train_images < SMALL_DATASET_IMAGES else 128
     sections = {
-        "model": _with_defaults(model, _model_defaults(model, probe=by_family)),
+        "model": _with_defaults(model, _model_defaults(model, probe=by_family and not model.weights)),
         "optimizer": _with_defaults(recipe.optimizer, _optimizer_defaults(recipe, family)),
         "train": _with_defaults(recipe.train, {"batch_size": batch_size}),
     }

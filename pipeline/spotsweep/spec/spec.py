@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -44,6 +45,13 @@ TRAINING_SECTIONS = ("model", "optimizer", "augment", "regularize", "train")
 DEFAULT_TRIALS = 20
 MAX_GRID = 100_000
 CORNERS_CHECKED = 300
+NUMBER_WITH_UNIT = re.compile(r"[-+$€£]?\s*\.?\d[\d\s.,_'e+-]*[a-z%$€£]*", re.IGNORECASE)  # Such as 0,001, 10k and 5%.
+HINTS = {
+    "model.pretrained": "To start from an earlier sweep's winner, give its folder as model.weights. For a published "
+    "network, write model.name: timm/<name>. To load a file of your own, do so in a model.name: my_net.py:build.",
+    "model.weights": "Give the folder of an earlier sweep. For a timm model's published weights, see model.pretrained.",
+    "search.warm_start": "Give the folder of an earlier sweep, such as runs/photos.",
+}
 
 Tree = dict[str, Any]
 
@@ -69,7 +77,9 @@ class Spec:
         # The settings that cannot be swept are the same at every point; read them here.
         self.config, *others = (validate(point) for point in self._corners())
         self.corners = [config.recipe for config in (self.config, *others)]
-        self._refuse_ignored_settings()
+        self._refuse_conflicts_with_weights()
+        if not self.config.model.awaits_architecture:
+            self._refuse_ignored_settings()
         self.backbones = self._backbones()  # Those of `search.probe_backbones`. Their probes are the first trials.
         self.groups = self._groups()
         self.plan = [PlannedTrial(0, None) for _ in self.backbones]
@@ -86,6 +96,8 @@ class Spec:
                 resolved[section] = self.given[section]
             else:
                 resolved[section][rest[0]] = self.given[section][rest[0]]
+        if self.config.model.awaits_architecture:
+            resolved["model"] = self.given["model"]
         return resolved
 
     @property
@@ -106,6 +118,11 @@ class Spec:
         keys = space.flatten(self.given).keys() - MACHINE_SETTINGS
         says_how = any(space.is_under(key, *TRAINING_SECTIONS, "search.probe_backbones") for key in keys)
         return not (says_how or self.swept or self.config.search.strategy == "grid")
+
+    @property
+    def searched(self) -> range:
+        """The numbers of the trials whose points the search chooses, which are all but the probes."""
+        return range(len(self.backbones), len(self.plan))
 
     def is_probe(self, number: int) -> bool:
         """Whether a trial is the probe of one of the `backbones`."""
@@ -140,6 +157,21 @@ class Spec:
                 corner = index % size if size <= CORNERS_CHECKED else pick(size)
                 point[key] = space.nth(sections[key], corner)
             yield point
+
+    def _refuse_conflicts_with_weights(self) -> None:
+        if not any(recipe.model.weights for recipe in self.corners):
+            return
+        if {"model", "model.weights"} & set(self.swept):
+            raise BadInput("model.weights: cannot be swept, or be inside a choice. Give it one value.")
+        if self.config.search.probe_backbones:
+            raise BadInput(
+                "search.probe_backbones: chooses a backbone, and model.weights has one already. Remove one of them. "
+                "To choose again on the earlier splits, use search.warm_start."
+            )
+        if self.config.search.folds:
+            raise BadInput(
+                "search.folds: would validate on images that the weights of model.weights were trained on. Remove it."
+            )
 
     def _refuse_ignored_settings(self) -> None:
         """Refuse the settings that have no effect on a model. A section cannot do that, since it sees no other."""
@@ -242,6 +274,17 @@ def _explain(error: Any) -> str:
         return f"{key}: {kind} is no way to sweep. {suggest(kind, space.KINDS)}"
     if isinstance(given, list) and space.is_under(key, *SWEEPABLE):
         return f"{key}: is a list. To sweep it, write {{choice: {given}}}."
-    if isinstance(given, str) and error["type"].endswith("_parsing") and any(map(str.isdigit, given)):
-        return f"{key}: {problem}, not {given!r}. Write it with a decimal point and no unit or separator."
-    return f"{key}: {problem}, not {given!r}."
+    if error["type"].startswith("bool_"):
+        problem = problem.replace("a valid boolean", "true or false")
+    return f"{key}: {problem}, not {given!r}. {_hint(key, error['type'], given)}".rstrip()
+
+
+def _hint(key: str, error_type: str, given: Any) -> str:
+    """Return advice on a value of the wrong type, where it is clear what was meant."""
+    if not (isinstance(given, str) and NUMBER_WITH_UNIT.fullmatch(given)):
+        return HINTS.get(key, "")
+    if error_type == "float_parsing":
+        return "Write it with a decimal point and no unit or separator."
+    if error_type == "int_parsing":
+        return "Write it as a whole number, with no unit or separator."
+    return HINTS.get(key, "")

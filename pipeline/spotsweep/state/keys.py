@@ -5,7 +5,8 @@ A cloud sweep also has `launches/` and `heartbeats/`, which belong to the ledger
 
 METADATA = "sweep.json"
 MANIFEST = "manifest.json"
-FILES = "files"  # The user's code, and pretrained weights.
+WARM_START = "warm_start.json"
+FILES = "files"  # The user's code, and the weights that training starts from.
 DATA = "data"  # The prepared arrays, where a Ray cluster reads them from.
 LOGS = "logs"
 SCRATCH = ".scratch"

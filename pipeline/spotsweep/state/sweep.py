@@ -24,6 +24,7 @@ from spotsweep.state.cancel import is_cancelled, request_cancel
 from spotsweep.state.published import read_result
 from spotsweep.state.records import Final, FinalKind, FinalOutcome, SweepMetadata, Trial
 from spotsweep.state.result import SweepResult
+from spotsweep.state.warm_start import WarmStart
 from spotsweep.store import Store, put_many, read, read_many
 
 if TYPE_CHECKING:
@@ -81,7 +82,13 @@ class Sweep:
 
     @classmethod
     def begin(
-        cls, store: Store, spec: Spec, data: "PreparedData", code: dict[str, bytes], defaults: int = DEFAULTS_VERSION
+        cls,
+        store: Store,
+        spec: Spec,
+        data: "PreparedData",
+        code: dict[str, bytes],
+        defaults: int = DEFAULTS_VERSION,
+        warm_start: WarmStart | None = None,
     ) -> Self:
         """Start a sweep, or reopen the same one. `code` holds the user's files."""
         metadata = SweepMetadata(
@@ -101,6 +108,8 @@ class Sweep:
         else:
             store.put(keys.MANIFEST, data.manifest.model_dump_json().encode())
             save_files(store, code)
+            if warm_start and warm_start.sweeps:
+                store.put(keys.WARM_START, warm_start.model_dump_json().encode())
         store.put(keys.METADATA, metadata.model_dump_json(indent=1).encode())
         return cls(store)
 
@@ -126,6 +135,18 @@ class Sweep:
     @cached_property
     def manifest(self) -> Manifest:
         return Manifest.model_validate_json(read(self.store, keys.MANIFEST))
+
+    @cached_property
+    def warm_start(self) -> WarmStart:
+        """What the sweep has taken from earlier ones, which is nothing if its file names none."""
+        if not self.spec.config.earlier_sweeps:
+            return WarmStart()
+        return WarmStart.model_validate_json(read(self.store, keys.WARM_START))
+
+    def is_earlier_winner(self, probe: Trial) -> bool:
+        """Whether this probe is of the backbone that won the sweep of `search.warm_start`."""
+        earlier = self.warm_start.trials
+        return bool(earlier) and earlier[0].settings["model.name"] == probe.recipe.model.name
 
     def user_code(self) -> dict[str, bytes]:
         """Return the user's files, by their keys."""

@@ -107,11 +107,12 @@ def _create_timm_model(model: Model, size: tuple[int, int], classes: int, files:
     name = str(model.timm_name)
     _check_timm_name(name)
     file = files / bundle_path(model.name)
-    if model.is_pretrained and not file.exists():
+    reads_file = model.is_pretrained and not model.weights
+    if reads_file and not file.exists():
         raise SweepError(f"the pretrained weights of {model.name} could not be downloaded when the sweep began.")
     weights = {"file": str(file), "custom_load": False}
     options: dict[str, Any] = {
-        "pretrained": model.is_pretrained,
+        "pretrained": reads_file,
         "pretrained_cfg_overlay": weights,
         "num_classes": classes,
     }

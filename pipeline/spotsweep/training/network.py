@@ -12,6 +12,7 @@ from spotsweep.errors import BadInput
 from spotsweep.spec.data_spec import DataSpec
 from spotsweep.spec.recipe import Model
 from spotsweep.spec.resolve import ResolvedRecipe
+from spotsweep.training.initial_weights import load_with_initial_weights
 from spotsweep.training.kernels import keep_stem_in_float32
 from spotsweep.training.model_loading import TIMM_CHANNELS, load_model
 
@@ -29,7 +30,8 @@ class Network(nn.Module):
         self.recipe = recipe
         self.shape = shape
         self.frozen = recipe.model.freeze == "backbone"
-        loaded = load_model(_with_drop_path(recipe), shape, files, seed)
+        load = load_with_initial_weights if recipe.model.weights else load_model
+        loaded = load(_with_drop_path(recipe), shape, files, seed)
         self.model = loaded.module
         self.layout = loaded.layout
         self.suits_cpu_bfloat16 = loaded.suits_cpu_bfloat16

@@ -78,7 +78,7 @@ def _begin(request: RunRequest, connection: Connection) -> Sweep:
         weights = inputs.dry_run_models(strict=request.backend.refuses_broken_models, launch=connection.launch_dry_run)
         save_files(store, weights)
     try:
-        sweep = Sweep.begin(store, inputs.spec, inputs.data, inputs.code, inputs.defaults_version)
+        sweep = Sweep.begin(store, inputs.spec, inputs.data, inputs.code, inputs.defaults_version, inputs.warm_start)
     except BadInput as error:
         raise Refused(str(error)) from None
     if warning := sweep.metadata.objective.too_few_images(sweep.metadata.data):

@@ -43,7 +43,8 @@ class TrialTask:
                 trial.screening = screen(trial.recipe, self._runner)
                 self._sweep.save(trial)
                 return  # Another task goes on with it, once every backbone has been screened.
-            if has_lost(trial.screening, self._runner, list(self._sweep.trials().values())):
+            is_behind = has_lost(trial.screening, self._runner, list(self._sweep.trials().values()))
+            if is_behind and not self._sweep.is_earlier_winner(trial):
                 self._prune_on_screening(trial.screening)
         elif self._spec.backbones and not self._sweep.best_backbone():
             raise Failed("no backbone could be probed, so there is none to fine-tune.")

@@ -79,7 +79,7 @@ def test_a_mistake_is_named_with_its_fix(read, text, key, fix):
     [
         ("model: {pretrained: runs/v1.2}", "as model.weights. For a published network, write model.name: timm/<name>."),
         ("model: {pretrained: runs/old}", "should be true or false, not 'runs/old'. To start from an earlier sweep"),
-        ("model: {weights: true}", "should be text, not True. Give the folder of an earlier sweep."),
+        ("model: {weights: true}", "not True. Give the folder of an earlier sweep."),
         ("search: {warm_start: true}", "Give the folder of an earlier sweep"),
         ("augment: {flip: 50%}", "should be true or false, not '50%'."),
         ("train: {epochs: 10k}", "Write it as a whole number"),

@@ -35,7 +35,7 @@ def nearest(node: Any, settings: dict[str, Any], key: str = "", name: str = "") 
             found.matched |= part.matched
             found.missed |= part.missed
         return found
-    value = settings.get(key)
+    value: Any = settings.get(key)
     if isinstance(node, Range):
         if not _is_number(value):
             return Nearest(missed={key})

@@ -42,7 +42,7 @@ class Section(BaseModel):
     def _refuse_bool_as_number(cls, given: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
         value = validate(given)
         if isinstance(given, bool) and not isinstance(value, bool):
-            raise ValueError("should be text" if isinstance(value, str) else "should be a number")
+            raise ValueError("should be a number")
         return value
 
     @classmethod

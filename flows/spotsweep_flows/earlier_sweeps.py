@@ -37,6 +37,7 @@ class EarlierSweeps:
         self._copy = stored
 
     def refuse_itself(self, stored: Sweep) -> None:
+        """Raise if the sweep that is about to be resumed is one of the earlier ones."""
         for key in self.addresses:
             if not self._copy and self._id(key) == stored.metadata.id:
                 raise BadInput(
@@ -46,10 +47,11 @@ class EarlierSweeps:
 
     @cached_property
     def warm_start(self) -> WarmStart:
-        if self._copy and WARM_START in self.addresses:
-            return self._copy.warm_start
-        if self._copy:  # A best.yaml keeps the weights of its sweep, and searches nothing.
-            return self._copy.warm_start.model_copy(update={"trials": []})
+        if self._copy:  # The file may name fewer sweeps than the stored one did, as a best.yaml does.
+            stored = self._copy.warm_start
+            trials = stored.trials if WARM_START in self.addresses else []
+            winner = stored.winner if WEIGHTS in self.addresses else None
+            return stored.model_copy(update={"trials": trials, "winner": winner})
         start = WarmStart()
         for key in self.addresses:
             with self._open(key) as earlier:
@@ -67,6 +69,7 @@ class EarlierSweeps:
         return {name: self._read(name, keys.file(name)) for name in winner.code} if winner else {}
 
     def weights(self) -> dict[str, bytes]:
+        """Return the weights of that winner, by their name under `files/`."""
         return {INITIAL_WEIGHTS: self._read(INITIAL_WEIGHTS, WINNER_WEIGHTS)}
 
     def _read(self, name: str, earlier_key: str) -> bytes:

@@ -33,6 +33,11 @@ class Paused(Exception):
     """Training was asked to stop, and has saved a checkpoint."""
 
 
+def log_line(text: str) -> None:
+    """Print a line to the machine's log in one write, so that the lines of several workers do not mix."""
+    print(f"{text}\n", end="", flush=True)
+
+
 def images_of(dataset: Dataset, splits: tuple[str, ...], device: torch.device) -> Images:
     with blaming_the_machine():
         pixels = dataset.array("images", *splits)
@@ -84,8 +89,12 @@ class TrialRunner:
         seed: int,
         should_prune: Callable[[AnyTrainer], bool] = lambda _: False,
         on_saved: Callable[[AnyTrainer], None] = lambda _: None,
+        title: str | None = None,
     ) -> AnyTrainer:
-        """Train from the last checkpoint until the trainer is done or pruned. If told to stop, raise Paused."""
+        """Train from the last checkpoint until the trainer is done or pruned. If told to stop, raise Paused.
+
+        The log calls the network by its `title`, or else by the `name` of its checkpoints.
+        """
         checkpoints = self.checkpoints(name)
         trainer = self._resume(name, recipe, split, seed)
 
@@ -93,8 +102,11 @@ class TrialRunner:
             return self.is_stopping() or checkpoints.due()
 
         while True:
+            epochs_before = len(trainer.progress.curve)
             with self.computing():
                 ended_epoch = trainer.run_epoch(should_pause)
+            if len(trainer.progress.curve) > epochs_before:
+                self._log_epoch(title or name, trainer)
             if trainer.done or (ended_epoch and should_prune(trainer)):
                 return trainer
             stopping = self.should_stop()
@@ -104,9 +116,18 @@ class TrialRunner:
             if stopping:
                 raise Paused
 
+    def _log_epoch(self, title: str, trainer: AnyTrainer) -> None:
+        objective = self.sweep.metadata.objective
+        curve = trainer.progress.curve
+        epoch = curve[-1]
+        values = {"train_loss": epoch["train_loss"], "val_loss": epoch["val_loss"]}
+        values[f"val_{objective.metric}"] = objective.sign * epoch["merit"]
+        measured = " ".join(f"{key}={value:.4f}" for key, value in values.items())
+        log_line(f"{title} epoch {len(curve)}: {measured} lr={epoch['lr']:.3g} ({epoch['seconds']:.1f} s)")
+
     def _resume(self, name: str, recipe: ResolvedRecipe, split: Split, seed: int) -> AnyTrainer:
         def log(message: str) -> None:
-            print(f"{name} {message}", flush=True)
+            log_line(f"{name} {message}")
 
         if not self.allows_graphs:
             eager = recipe.train.model_copy(update={"cuda_graph": False})

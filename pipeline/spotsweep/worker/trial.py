@@ -17,7 +17,7 @@ from spotsweep.training import lanes
 from spotsweep.training.checkpoint import as_safetensors, weights_sha256
 from spotsweep.training.context import Split
 from spotsweep.worker.faults import Failed
-from spotsweep.worker.runner import AnyTrainer, TrialRunner
+from spotsweep.worker.runner import AnyTrainer, TrialRunner, log_line
 from spotsweep.worker.screening import has_lost, screen
 
 
@@ -85,7 +85,8 @@ class TrialTask:
         split = context.fold(fold, self._folds) if self._folds > 1 else context.holdout
         name = self._checkpoint_name()
         seed = self._runner.seed(repeat)
-        trainer = self._runner.fit(name, trial.recipe, split, seed, self._should_prune, on_saved=self._publish)
+        title = self._title(repeat, fold)
+        trainer = self._runner.fit(name, trial.recipe, split, seed, self._should_prune, self._publish, title)
         self._record_curve(trainer)
         if trainer.progress.diverged:
             self._end("diverged", "the loss is not finite. Lower optimizer.lr.", name)
@@ -100,6 +101,15 @@ class TrialTask:
         else:
             self._sweep.save(trial)
             self._runner.checkpoints(name).clear()
+
+    def _title(self, repeat: int, fold: int) -> str:
+        """Name one of the trial's networks for the log."""
+        words = [f"trial {self._trial.number}"]
+        if self._spec.config.search.repeats > 1:
+            words.append(f"repeat {repeat}")
+        if self._folds > 1:
+            words.append(f"fold {fold}")
+        return " ".join(words)
 
     def _checkpoint_name(self) -> str:
         return f"trial-{self._trial.number}-{len(self._trial.best_epochs)}"
@@ -168,4 +178,4 @@ class TrialTask:
         self._sweep.save(trial)
         self._searcher.tell({trial.number: trial}, self._sweep.metadata.objective.sign)
         self._runner.checkpoints(checkpoint_name).clear()
-        print(f"trial {trial.number} {state}: {error or trial.score} {describe(trial.params)}", flush=True)
+        log_line(f"trial {trial.number} {state}: {error or trial.score} {describe(trial.params)}")

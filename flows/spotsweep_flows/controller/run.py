@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from spotsweep.errors import BadInput, SweepError
+from spotsweep.git import git_state
 from spotsweep.state import keys
 from spotsweep.state.cancel import CancelWatch
 from spotsweep.state.result import SweepResult
 from spotsweep.state.sweep import Sweep, holds_sweep, save_files
-from spotsweep.tracking.server import uses_own_database
 from spotsweep.tracking.tracker import Tracker
 from spotsweep_flows.access.lock import Refused, locked
 from spotsweep_flows.backends.base import Connection
@@ -77,8 +77,9 @@ def _begin(request: RunRequest, connection: Connection) -> Sweep:
     if is_new:
         weights = inputs.dry_run_models(strict=request.backend.refuses_broken_models, launch=connection.launch_dry_run)
         save_files(store, weights)
+    git = git_state(inputs.path.parent)
     try:
-        sweep = Sweep.begin(store, inputs.spec, inputs.data, inputs.code, inputs.defaults_version)
+        sweep = Sweep.begin(store, inputs.spec, inputs.data, inputs.code, inputs.defaults_version, git)
     except BadInput as error:
         raise Refused(str(error)) from None
     if warning := sweep.metadata.objective.too_few_images(sweep.metadata.data):
@@ -104,7 +105,8 @@ def _conclude(request: RunRequest, sweep: Sweep, result: SweepResult) -> None:
     if result.winner:
         say(f"Report: {request.folder / keys.REPORT}")
     if result.mlflow:
-        say("MLflow: run `spotsweep ui`" if uses_own_database() else f"MLflow: {result.mlflow.tracking_uri}")
+        first = "" if result.mlflow.tracking_uri.startswith("http") else "run `spotsweep ui`, and open "
+        say(f"MLflow: {first}{result.mlflow.url}")
     if result.status == "budget":
         if result.cloud:
             say("Stopped by cloud.max_cost_usd or cloud.max_hours. To go on, raise it and run the same command again.")

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from spotsweep.data.dataset import DataSummary
+from spotsweep.git import GitState
 from spotsweep.scoring.objective import Objective
 from spotsweep.spec.resolve import ResolvedRecipe
 
@@ -25,6 +26,7 @@ class SweepMetadata(BaseModel):
     data: DataSummary
     objective: Objective
     defaults: int = 1  # The version of the defaults that the sweep began with.
+    git: GitState | None = None  # Of the project that held the sweep file.
 
 
 class Epoch(BaseModel):

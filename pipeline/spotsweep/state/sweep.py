@@ -15,6 +15,7 @@ from spotsweep import __version__
 from spotsweep.data.dataset import Manifest
 from spotsweep.errors import BadInput
 from spotsweep.formatting import counted
+from spotsweep.git import GitState
 from spotsweep.scoring.objective import Objective
 from spotsweep.spec.recipe import Recipe
 from spotsweep.spec.resolve import DEFAULTS_VERSION, ResolvedRecipe, resolve
@@ -81,7 +82,13 @@ class Sweep:
 
     @classmethod
     def begin(
-        cls, store: Store, spec: Spec, data: "PreparedData", code: dict[str, bytes], defaults: int = DEFAULTS_VERSION
+        cls,
+        store: Store,
+        spec: Spec,
+        data: "PreparedData",
+        code: dict[str, bytes],
+        defaults: int = DEFAULTS_VERSION,
+        git: GitState | None = None,
     ) -> Self:
         """Start a sweep, or reopen the same one. `code` holds the user's files."""
         metadata = SweepMetadata(
@@ -93,6 +100,7 @@ class Sweep:
             data=data.summary,
             objective=Objective.of(spec.config, data.summary, defaults),
             defaults=defaults,
+            git=git,
         )
         if holds_sweep(store):
             earlier = cls(store)

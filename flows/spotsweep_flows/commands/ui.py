@@ -1,19 +1,66 @@
 """`ui`: serving the MLflow UI."""
 
 import os
+import socket
 import subprocess
 import sys
+from typing import Annotated
 
-from spotsweep.errors import SweepError
+from cyclopts import Parameter, validators
+
+from spotsweep.errors import SweepError, first_line
 from spotsweep.filesystem import home
-from spotsweep.tracking.server import TRAINING_VIEW, UI_PORT, connect, tracking_uri, ui_url
+from spotsweep.tracking.server import connect, remember_ui_port, tracking_uri, ui_port
+from spotsweep.tracking.views import experiments_url, latest_sweeps
+from spotsweep_flows.ui.console import say, warn
+
+SWEEPS_LISTED = 5
+
+Port = Annotated[
+    int | None,
+    Parameter(help="By default the port that you used last, or 5050.", validator=validators.Number(gte=1, lte=65535)),
+]
 
 
-def ui(*, port: int = UI_PORT) -> None:
-    print(f"MLflow is at {ui_url(port)}/#/experiments{TRAINING_VIEW}", flush=True)
-    if not tracking_uri().startswith("http"):
-        connect()
-        _serve(port)
+def ui(*, port: Port = None) -> None:
+    if tracking_uri().startswith("http"):
+        _print_links()
+        return
+    port = port or ui_port()
+    _check_free(port)
+    remember_ui_port(port)
+    _print_links()
+    _serve(port)
+
+
+def _print_links() -> None:
+    sweeps = _latest_sweeps()
+    if not sweeps:
+        say(f"MLflow is at {experiments_url()}")
+    for name, url in sweeps:
+        say(f"The runs of {name}: {url}")
+    say("If MLflow shows its empty GenAI pages, choose Model training at the top left. The browser remembers that.")
+
+
+def _latest_sweeps() -> list[tuple[str, str]]:
+    client = connect()
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return latest_sweeps(client, SWEEPS_LISTED)
+    except MlflowException as error:  # The user's own server may admit a browser, and not us.
+        warn(f"MLflow's sweeps cannot be listed: {first_line(error)}")
+        return []
+
+
+def _check_free(port: int) -> None:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise SweepError(
+            f"Port {port} cannot be used ({os.strerror(error.errno or 0)}). If `spotsweep ui` is already running, "
+            f"open http://127.0.0.1:{port}. Otherwise choose another --port."
+        ) from None
 
 
 def _serve(port: int) -> None:
@@ -32,4 +79,4 @@ def _serve(port: int) -> None:
             server.terminate()
             server.wait()
             return
-    raise SweepError(f"MLflow's server has ended. If the port is taken, choose another --port. See {log_path}.")
+    raise SweepError(f"MLflow's server has ended. See {log_path}.")

@@ -1,7 +1,6 @@
 """A sweep is copied into MLflow as a parent run with a child run for each trial. Repeating any step is harmless."""
 
 import json
-import re
 import time
 from collections.abc import Iterator
 from itertools import chain
@@ -9,17 +8,21 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from mlflow import MlflowClient
-from mlflow.entities import Dataset, DatasetInput, Metric, Param, Run, RunTag
+from mlflow.entities import Dataset, DatasetInput, Metric, Run, RunTag
 
 from spotsweep.errors import BadInput
 from spotsweep.formatting import describe
-from spotsweep.spec.space import flatten
 from spotsweep.state.records import Trial
 from spotsweep.state.sweep import Sweep
+from spotsweep.tracking.params import as_params, recipe_settings, sweep_settings
 from spotsweep.tracking.server import artifact_location
 
 PARENT = -1  # The parent run has this where a child run has its trial's number.
 PARENT_TAG = "mlflow.parentRunId"
+# Without it, MLflow takes an experiment for one about language models.
+EXPERIMENT_KIND = {"mlflow.experimentKind": "custom_model_development"}
+WINNER_TAG = "spotsweep.is_winner"
+WINNER_PREFIX = "★ winner: "
 RUN_STATUS = {
     "complete": "FINISHED",
     "pruned": "FINISHED",
@@ -45,6 +48,8 @@ class Mirror:
             "spotsweep.version": sweep.metadata.version,
             "spotsweep.data": sweep.metadata.data.hash,
         }
+        if git := sweep.metadata.git:
+            self._tags |= {"mlflow.source.git.commit": git.commit, "mlflow.source.git.dirty": str(git.dirty).lower()}
         self._children = self._existing_runs()
         self._mirrored: dict[int, Trial] = {}  # Each trial as it was when it was last sent.
         self._logged_steps: dict[str, set[tuple[str, int]]] = {}  # By run: the key and step of each logged metric.
@@ -55,11 +60,14 @@ class Mirror:
     def sync(self, trials: dict[int, Trial]) -> None:
         """Send MLflow whatever it lacks of these trials."""
         for number, trial in trials.items():
-            child = self._children.get(number)
-            is_done = child and trial.state != "running" and child.data.tags.get("spotsweep.state") == trial.state
-            if not is_done and self._mirrored.get(number) != trial:
-                self._sync_trial(trial, child or self._create_child(trial))
-                self._mirrored[number] = trial
+            if self._mirrored.get(number) == trial:
+                continue
+            child = self._children.get(number) or self._create_child(trial)
+            if number not in self._mirrored:
+                self._add_params(child, recipe_settings(trial.recipe))
+            if trial.state == "running" or child.data.tags.get("spotsweep.state") != trial.state:
+                self._sync_trial(trial, child)
+            self._mirrored[number] = trial
 
     def replace_parent(self, version: str) -> None:
         """Leave the parent run to the model version that was registered from it, and move the trials to a new one."""
@@ -71,10 +79,36 @@ class Mirror:
         self._open_parent(parent)
 
     def log_to_trial(self, number: int, values: dict[str, Any]) -> None:
-        """Add metrics to a trial's run, unless it has them."""
-        run = self.client.get_run(self._children[number].info.run_id)
-        missing = {key: value for key, value in values.items() if key not in run.data.metrics}
-        self.client.log_batch(run.info.run_id, as_metrics(missing, time.time(), 0))
+        self.update_metrics(self._children[number].info.run_id, values)
+
+    def update_metrics(self, run_id: str, values: dict[str, Any]) -> None:
+        """Log the values that a run does not show yet. A changed one goes at a later step, which MLflow then shows."""
+        shown = self.client.get_run(run_id).data.metrics
+        metrics = []
+        for key, value in values.items():
+            if shown.get(key) != value:
+                history = self.client.get_metric_history(run_id, key) if key in shown else []
+                step = 1 + max((metric.step for metric in history), default=-1)
+                metrics += as_metrics({key: value}, time.time(), step)
+        if metrics:
+            self.client.log_batch(run_id, metrics)
+
+    def log_settings(self, settings: dict[str, Any]) -> None:
+        """Add the parameters that the parent run lacks."""
+        self._add_params(self.client.get_run(self.run_id), settings)
+
+    def mark_winner(self, number: int) -> None:
+        """Mark this trial's run as the winner, by its name and a tag, and take the marks from an earlier winner."""
+        winner_id = self._children[number].info.run_id
+        for run in list(self._search(f" and tags.`{WINNER_TAG}` = 'true'")):
+            if run.info.run_id != winner_id:
+                self.client.update_run(run.info.run_id, name=run.info.run_name.removeprefix(WINNER_PREFIX))
+                self.client.delete_tag(run.info.run_id, WINNER_TAG)
+        winner = self.client.get_run(winner_id)
+        if WINNER_TAG not in winner.data.tags:
+            name = WINNER_PREFIX + winner.info.run_name.removeprefix(WINNER_PREFIX)
+            self.client.update_run(winner_id, name=name[:250])
+            self.client.set_tag(winner_id, WINNER_TAG, "true")
 
     def tag(self, run_id: str, **tags: object) -> None:
         """Set `spotsweep.` tags on a run, leaving out those with an empty value."""
@@ -90,8 +124,7 @@ class Mirror:
     def _open_experiment(self, name: str) -> str:
         experiment = self.client.get_experiment_by_name(name)
         if experiment is None:
-            tags = {"mlflow.experimentKind": "custom_model_development"}
-            return self.client.create_experiment(name, artifact_location(name), tags)
+            return self.client.create_experiment(name, artifact_location(name), EXPERIMENT_KIND)
         if experiment.lifecycle_stage != "active":
             raise BadInput(f"mlflow.experiment: {name} was deleted in MLflow. Restore it, or name another.")
         return experiment.experiment_id
@@ -128,8 +161,7 @@ class Mirror:
 
     def _open_parent(self, parent: Run) -> None:
         """Log what the parent run lacks, make it the parent of every child run, and mark it RUNNING."""
-        if not parent.data.params:
-            self.client.log_batch(self.run_id, params=_params(self._sweep.spec.identity))
+        self._add_params(parent, sweep_settings(self._sweep))
         if not (parent.inputs and parent.inputs.dataset_inputs):
             dataset = _dataset(self._sweep.spec.config.data.source, self._sweep.metadata.data.hash)
             self.client.log_inputs(self.run_id, [DatasetInput(dataset, [])])
@@ -137,6 +169,10 @@ class Mirror:
             if child.data.tags.get(PARENT_TAG) != self.run_id:  # Its parent was deleted, or has been replaced.
                 self.client.set_tag(child.info.run_id, PARENT_TAG, self.run_id)
         self.client.update_run(self.run_id, "RUNNING")
+
+    def _add_params(self, run: Run, settings: dict[str, Any]) -> None:
+        if missing := as_params(settings, run.data.params):
+            self.client.log_batch(run.info.run_id, params=missing)
 
     def _open_child(self, child: Run) -> None:
         """Find out which metrics the child run already has, and mark it RUNNING."""
@@ -149,13 +185,11 @@ class Mirror:
 
     def _sync_trial(self, trial: Trial, child: Run) -> None:
         run_id = child.info.run_id
-        params: list[Param] = []
-        if trial.number not in self._mirrored:
+        if run_id not in self._logged_steps:
             self._open_child(child)
-            params = _trial_params(trial)
         logged = self._logged_steps[run_id]
         metrics = [metric for metric in self._metrics(trial) if (metric.key, metric.step) not in logged]
-        self.client.log_batch(run_id, metrics, params)
+        self.client.log_batch(run_id, metrics)
         logged.update((metric.key, metric.step) for metric in metrics)
         if trial.ended:
             self.client.set_terminated(run_id, RUN_STATUS[trial.state], int(1000 * trial.ended))
@@ -182,15 +216,3 @@ def as_metrics(values: dict[str, Any], timestamp: float, step: int) -> list[Metr
 def _dataset(source: str, data_hash: str) -> Dataset:
     source_type = "s3" if source.startswith("s3://") else "local"
     return Dataset(PurePosixPath(source).name, data_hash, source_type, json.dumps({"uri": source}))
-
-
-def _trial_params(trial: Trial) -> list[Param]:
-    values = flatten(trial.recipe.settings())
-    values["data.balance"] = values.pop("balance")
-    return _params(values)
-
-
-def _params(values: dict[str, Any]) -> list[Param]:
-    """Convert the values that are not None to MLflow parameters, under keys that MLflow accepts."""
-    given = {key: value for key, value in values.items() if value is not None}
-    return [Param(re.sub(r"[^\w .-]", "_", key)[:250], str(value)) for key, value in given.items()]

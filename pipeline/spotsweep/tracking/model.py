@@ -1,24 +1,30 @@
-"""Packaging a sweep's model for MLflow, and registering it once."""
+"""Logging a sweep's model in MLflow, and registering it once."""
 
 import json
-import warnings
-from importlib import metadata
-from pathlib import Path
+import re
+from dataclasses import dataclass
 
-import mlflow.pyfunc
 from mlflow import MlflowClient
+from mlflow.entities import LoggedModel, LoggedModelOutput, LoggedModelStatus, Metric, Param
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
-from mlflow.models import ModelSignature
-from mlflow.types import ColSpec, Schema
 
-from spotsweep.store import on_disk
+from spotsweep.tracking.descriptions import REGISTERED_MODEL
+from spotsweep.tracking.pyfunc import packaged
 
-PACKAGE = Path(__file__).parent.parent
-# The model includes these modules, so that it can be served where spotsweep is not installed.
-BUNDLED_CODE = {"decode": PACKAGE / "data" / "decode.py", "classifier": PACKAGE / "serving" / "classifier.py"}
-REQUIREMENTS = ("mlflow", "numpy", "onnxruntime", "pandas", "pillow", "pillow-heif")
 IDENTITY_TAG = "spotsweep.model"
+VERSIONS_TAG = "mlflow.modelVersions"  # The Models tab links a logged model to the registry by it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepModel:
+    """A sweep's model, with what MLflow shows beside it."""
+
+    name: str
+    identity: str
+    files: dict[str, bytes]  # The sweep's files under `model/`.
+    params: list[Param]
+    metrics: list[str]  # The names of the run's metrics that describe the model.
 
 
 def registered_versions(client: MlflowClient, run_id: str) -> list[ModelVersion]:
@@ -27,48 +33,83 @@ def registered_versions(client: MlflowClient, run_id: str) -> list[ModelVersion]
     return [version for version in versions if IDENTITY_TAG in version.tags]
 
 
-def register_model(client: MlflowClient, run_id: str, name: str, identity: str, files: dict[str, bytes]) -> str:
-    """Return the URI of the model version with this identity, which is registered first if need be.
+def register_model(client: MlflowClient, run_id: str, model: SweepModel) -> ModelVersion:
+    """Return the model's version, having logged and registered the model if need be."""
+    logged = _log_model(client, run_id, model)
+    _ensure_registered_model(client, model.name)
+    versions = [each for each in registered_versions(client, run_id) if each.tags[IDENTITY_TAG] == model.identity]
+    version = next((each for each in versions if each.name == model.name), None)
+    if version is None:
+        source = logged.artifact_location if logged else _log_as_artifacts(client, run_id, model)
+        model_id = logged.model_id if logged else None
+        tags = {IDENTITY_TAG: model.identity}
+        version = client.create_model_version(model.name, source, run_id, tags, model_id=model_id)
+        versions.append(version)
+    if logged:
+        _link_versions(client, logged, versions)
+    return version
 
-    `files` are the sweep's files under `model/`.
-    """
-    for version in registered_versions(client, run_id):
-        if version.name == name and version.tags[IDENTITY_TAG] == identity:
-            return f"models:/{name}/{version.version}"
-    artifact_path = f"model-{identity[:8]}"
-    with on_disk(files) as folder:
-        _save_pyfunc(folder / "model", folder / "packed")
-        client.log_artifacts(run_id, str(folder / "packed"), artifact_path)
-    _ensure_registered_model(client, name)
-    source = f"{client.get_run(run_id).info.artifact_uri}/{artifact_path}"
-    version = client.create_model_version(name, source, run_id, {IDENTITY_TAG: identity})
-    return f"models:/{name}/{version.version}"
+
+def _log_model(client: MlflowClient, run_id: str, model: SweepModel) -> LoggedModel | None:
+    """Return the model's entry in the experiment's Models tab, or None if the server is too old to have that tab."""
+    try:
+        logged = _open_logged_model(client, run_id, model)
+    except MlflowException as error:
+        if error.error_code != "ENDPOINT_NOT_FOUND":
+            raise
+        return None
+    if logged.status != LoggedModelStatus.READY:
+        with packaged(model.files, run_id, logged.model_id) as folder:
+            client.log_model_artifacts(logged.model_id, folder)
+        _attach_to_run(client, run_id, logged, model)
+        client.finalize_logged_model(logged.model_id, LoggedModelStatus.READY)
+    return logged
+
+
+def _open_logged_model(client: MlflowClient, run_id: str, model: SweepModel) -> LoggedModel:
+    experiment_id = client.get_run(run_id).info.experiment_id
+    for logged in client.search_logged_models([experiment_id], f"tags.`{IDENTITY_TAG}` = '{model.identity}'"):
+        if logged.source_run_id == run_id:
+            return logged
+    name = re.sub(r"[^\w -]", "_", model.name)  # A logged model's name may have no dot, among other signs.
+    params = {param.key: param.value for param in model.params}
+    return client.create_logged_model(experiment_id, name, run_id, {IDENTITY_TAG: model.identity}, params)
+
+
+def _attach_to_run(client: MlflowClient, run_id: str, logged: LoggedModel, model: SweepModel) -> None:
+    """Make the model an output of the run, and give it its scores, unless an interrupted attempt has."""
+    run = client.get_run(run_id)
+    outputs = run.outputs
+    if not (outputs and any(output.model_id == logged.model_id for output in outputs.model_outputs)):
+        client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step=0)])
+    if not logged.metrics:
+        # A model's metrics are also its run's. At the same time and step, the run does not get a second value.
+        shown = [metric for metric in run.data.to_proto().metrics if metric.key in model.metrics]
+        linked = [Metric(each.key, each.value, each.timestamp, each.step, logged.model_id) for each in shown]
+        client.log_batch(run_id, linked)
+
+
+def _log_as_artifacts(client: MlflowClient, run_id: str, model: SweepModel) -> str:
+    path = f"model-{model.identity[:8]}"
+    with packaged(model.files, run_id, None) as folder:
+        client.log_artifacts(run_id, folder, path)
+    return f"{client.get_run(run_id).info.artifact_uri}/{path}"
+
+
+def _link_versions(client: MlflowClient, logged: LoggedModel, versions: list[ModelVersion]) -> None:
+    names = sorted((version.name, int(version.version)) for version in versions)
+    links = json.dumps([{"name": name, "version": number} for name, number in names])
+    if logged.tags.get(VERSIONS_TAG) != links:
+        client.set_logged_model_tags(logged.model_id, {VERSIONS_TAG: links})
 
 
 def _ensure_registered_model(client: MlflowClient, name: str) -> None:
+    """Create the registered model if there is none, and describe it if nobody has."""
     try:
-        client.create_registered_model(name)
+        registered = client.get_registered_model(name)
     except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
             raise
-
-
-def _save_pyfunc(folder: Path, target: Path) -> None:
-    classes = json.loads((folder / "model.json").read_bytes())["classes"]
-    signature = _signature(classes)
-    code = {name: str(path) for name, path in BUNDLED_CODE.items()}
-    with warnings.catch_warnings(action="ignore"):
-        mlflow.pyfunc.save_model(
-            str(target),
-            python_model=str(Path(__file__).with_name("served.py")),
-            artifacts={"model": str(folder), **code},
-            signature=signature,
-            pip_requirements=[f"{name}=={metadata.version(name)}" for name in REQUIREMENTS],
-        )
-
-
-def _signature(classes: list[str]) -> ModelSignature:
-    probabilities = [ColSpec("double", f"p_{name}") for name in classes]
-    inputs = Schema([ColSpec("string", "image")])
-    outputs = Schema([ColSpec("string", "label"), ColSpec("double", "confidence"), *probabilities])
-    return ModelSignature(inputs, outputs)
+        registered = client.create_registered_model(name)
+    if not registered.description:
+        client.update_registered_model(name, REGISTERED_MODEL)

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from spotsweep.filesystem import holding, home
+from spotsweep.filesystem import holding, home, replacing
 from spotsweep.formatting import without_password
 from spotsweep.hashing import digest
 
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 UI_PORT = 5050  # macOS has a service of its own on MLflow's usual 5000.
-TRAINING_VIEW = "?workflowType=machine_learning"  # MLflow otherwise opens on its pages for language models.
 ENVIRONMENT_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "1",
@@ -45,9 +44,20 @@ def tracking_uri() -> str:
     return f"sqlite:///{home('mlflow') / 'mlflow.db'}" if uses_own_database() else os.environ["MLFLOW_TRACKING_URI"]
 
 
-def ui_url(port: int = UI_PORT) -> str:
+def ui_port() -> int:
+    """Return the port on which `spotsweep ui` last served."""
+    file = home("mlflow") / "ui-port"
+    return int(file.read_text()) if file.exists() else UI_PORT
+
+
+def remember_ui_port(port: int) -> None:
+    with replacing(home("mlflow") / "ui-port") as staged:
+        staged.write_text(str(port))
+
+
+def ui_url() -> str:
     uri = tracking_uri()
-    return without_password(uri).rstrip("/") if uri.startswith("http") else f"http://127.0.0.1:{port}"
+    return without_password(uri).rstrip("/") if uri.startswith("http") else f"http://127.0.0.1:{ui_port()}"
 
 
 def connect() -> "MlflowClient":

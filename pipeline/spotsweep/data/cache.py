@@ -9,7 +9,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from spotsweep.filesystem import holding, replacing
+from spotsweep.filesystem import holding, home, replacing
+from spotsweep.hashing import digest
 
 SOURCES_KEPT = 4
 
@@ -48,6 +49,11 @@ def cache_folder(folder: Path) -> Path:
         folder.mkdir(exist_ok=True)
         _evict(folder.parent, keep=SOURCES_KEPT)
     return folder
+
+
+def feature_folder(source: str) -> Path:
+    """Pin the folder in which pretrained backbones' features of a source's images are kept."""
+    return cache_folder(home("cache", "features") / digest(source))
 
 
 def read_cached(file: Path) -> bytes | None:

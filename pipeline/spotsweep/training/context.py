@@ -29,6 +29,7 @@ class TrainingContext:
     folds: Callable[[int], np.ndarray]  # Gives each image's fold, out of so many.
     files: Path  # The user's code and pretrained weights.
     scratch: Path
+    feature_store: Path | None = None  # Where features outlive the sweep, on a machine that does.
 
     @property
     def holdout(self) -> Split:

@@ -16,6 +16,7 @@ from spotsweep.spec.recipe import Augment
 from spotsweep.store import FolderStore
 from spotsweep.training.augment import AugmentParams
 from spotsweep.training.context import TrainingContext
+from spotsweep.training.feature_store import FeatureStore, extract_features
 from spotsweep.training.network import Network
 from spotsweep.watchdog import heartbeat
 
@@ -35,6 +36,9 @@ class FeatureCache:
         self._images = context.images
         self._half = half
         self._chunks = context.images.chunks(len(context.images))
+        self._store = None
+        if context.feature_store:
+            self._store = FeatureStore(network, context.feature_store, context.images.device, half)
         model = network.recipe.model
         device = context.images.device.type
         settings = digest(model.name, model.args, device, half, torch.get_num_threads(), self._chunks[0].stop)
@@ -75,16 +79,13 @@ class FeatureCache:
         indices = np.unique(np.searchsorted([chunk.stop for chunk in self._chunks], rows, side="right"))
         return {self.folder / f"{view}-{index}.features": self._chunks[index] for index in indices}
 
-    @torch.no_grad()
     def _extract(self, chunk: slice, view: View) -> Tensor:
-        images = self._images.take(np.arange(chunk.start, chunk.stop)).flip(view)
-        seen: list[Tensor] = []
-        with (
-            self._network.classifier().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])),
-            torch.autocast("cuda" if images.is_cuda else "cpu", self._half, enabled=bool(self._half)),
-        ):
-            self._network.eval()(images)
-        return seen[0].float().cpu().contiguous()
+        rows = np.arange(chunk.start, chunk.stop)
+        if self._store and not view and len(rows) == self._store.batch_size:
+            (batch,) = self._images.batches(rows, [slice(None)])
+            pixels = batch.cpu().numpy()
+            return self._store.get(len(rows), lambda index: pixels[index])
+        return extract_features(self._network, self._images.take(rows).flip(view), self._half)
 
 
 def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:

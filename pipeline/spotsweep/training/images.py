@@ -36,10 +36,9 @@ class Images:
         return self._pixels.index_select(0, rows)
 
     def chunks(self, count: int) -> list[slice]:
-        """Slice the first `count` images for a pass without gradients. A GPU needs larger slices to keep it busy."""
+        """Slice the first `count` images for a pass without gradients."""
         height, width = self._pixels.shape[1:3]
-        scale = 4 if self.device.type == "cuda" else 1
-        return slice_batches(count, chunk_size((height, width), scale=scale))
+        return slice_batches(count, inference_batch_size((height, width), self.device))
 
     def take(self, rows: np.ndarray) -> Tensor:
         """Return these rows as the float images that a network takes."""
@@ -62,6 +61,11 @@ class Images:
     def _read(self, indices: Tensor) -> Tensor:
         pixels = self._pixels.index_select(0, indices)
         return pixels.pin_memory() if self.device.type == "cuda" else pixels
+
+
+def inference_batch_size(image_size: tuple[int, int], device: torch.device) -> int:
+    """Return how many images a pass without gradients takes at once. A GPU needs more to keep it busy."""
+    return chunk_size(image_size, scale=4 if device.type == "cuda" else 1)
 
 
 def slice_batches(count: int, size: int) -> list[slice]:

@@ -25,10 +25,13 @@ class LogisticFit:
     held_out_logits: Tensor  # From the models that had not seen each row. With many rows, only some folds have them.
 
 
-def fit_logistic(features: Tensor, labels: Tensor, class_weights: Tensor, folds: Tensor) -> LogisticFit:
+def fit_logistic(
+    features: Tensor, labels: Tensor, class_weights: Tensor, folds: Tensor, *, every_fold: bool = False
+) -> LogisticFit:
     """Weaken the penalty until the held-out loss rises. `folds` numbers each row's fold, from 0.
 
-    That loss is taken at the best temperature, since a strong penalty is often accurate but underconfident.
+    That loss is taken at the best temperature, since a strong penalty is often accurate but underconfident. With
+    `every_fold`, all rows get held-out logits however many there are.
     """
     mean = features.mean(0)
     deviation = (features - mean).square().mean().sqrt().clamp(min=1e-6)
@@ -39,7 +42,8 @@ def fit_logistic(features: Tensor, labels: Tensor, class_weights: Tensor, folds:
     curvatures = TYPICAL_CURVATURE * F.pad(variances.clamp(min=0), (0, 1), value=len(inputs))
 
     # One model leaves out each fold, and a last one leaves out nothing. They are solved as one problem.
-    left_out = int((folds.bincount().cumsum(0) < ENOUGH_HELD_OUT).sum().clamp(max=folds.max())) + 1
+    enough = len(folds) if every_fold else ENOUGH_HELD_OUT
+    left_out = int((folds.bincount().cumsum(0) < enough).sum().clamp(max=folds.max())) + 1
     sample_weights = class_weights[labels]
     masks = torch.stack([folds != fold for fold in (*range(left_out), -1)], 1) * sample_weights[:, None]
     held_out = (folds < left_out).nonzero()[:, 0]

@@ -18,6 +18,7 @@ class WorkerConfig:
     data: Path  # The prepared arrays.
     disk: Path  # For checkpoints.
     scratch: Path  # For what the machine's workers share, and nobody needs afterwards.
+    feature_store: Path | None = None  # For pretrained features, on a machine that outlives the sweep.
     grace_seconds: float  # How long workers get to save a checkpoint once they are told to stop.
     wrap_up_at: float = math.inf  # When trials pause, and the best one so far is tested.
     needs_gpu: bool = False

@@ -14,6 +14,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+from spotsweep.data.cache import feature_folder
 from spotsweep.errors import explain
 from spotsweep.preflight.dry_run import in_a_fork
 from spotsweep.state import keys
@@ -44,6 +45,7 @@ def main() -> None:
 
 
 def _train(folder: str, name: str, data: str, wrap_up_at: float, storage_url: str | None) -> None:
+    from spotsweep.state.sweep import Sweep
     from spotsweep.worker.main import run_machine
 
     store = FolderStore(folder)
@@ -51,12 +53,15 @@ def _train(folder: str, name: str, data: str, wrap_up_at: float, storage_url: st
     with (store.root / keys.log(name)).open("a") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
+    spec = Sweep(store).spec
+    is_pretrained = any(recipe.model.is_pretrained for recipe in spec.corners)
     config = WorkerConfig(
         open_store=partial(FolderStore, folder),
         machine=name,
         data=Path(data),
         disk=store.root,
         scratch=store.root / keys.SCRATCH,
+        feature_store=feature_folder(spec.config.data.source) if is_pretrained else None,
         grace_seconds=GRACE_SECONDS,
         wrap_up_at=wrap_up_at,
         storage_url=storage_url,

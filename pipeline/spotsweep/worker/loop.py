@@ -50,6 +50,7 @@ class Worker:
             folds=cache(lambda count: np.array(assign_folds(self.sweep.manifest, count))),
             files=config.scratch / keys.FILES,
             scratch=config.scratch,
+            feature_store=config.feature_store,
         )
 
     def work(self) -> None:

@@ -1,0 +1,1 @@
+"""Finding the labels that are likely to be wrong."""

@@ -24,6 +24,7 @@ app = App(
 COMMANDS = {
     "init": ("init:init", "Inspect the data, and write a sweep file that suits it."),
     "check": ("check:check", "Check the sweep file and its data; for AWS also the login, stack, quota and cost."),
+    "audit": ("audit:audit", "List the labels that are likely to be wrong, with a page of their images."),
     "run": ("run:run", "Run a sweep, or resume it."),
     "status": ("watching:status", "Show a sweep's leaderboard and spend."),
     "predict": ("predict:predict", "Classify image files, or folders of them, and write the labels as CSV."),

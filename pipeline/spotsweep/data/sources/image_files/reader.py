@@ -2,6 +2,7 @@
 
 from spotsweep.data.listing import Listing, tidy
 from spotsweep.data.sources.advice import how_to_set
+from spotsweep.data.sources.audits import is_audit
 from spotsweep.data.sources.columns import plain
 from spotsweep.data.sources.files import SourceFiles, matching_glob
 from spotsweep.data.sources.image_files.candidate import Candidate
@@ -38,8 +39,8 @@ def read_image_files(files: SourceFiles, data: Data) -> Listing | None:
 
 
 def _predictions(files: SourceFiles) -> list[str]:
-    """Return the files that `predict` wrote. They are read only if a setting names them."""
-    return [name for name in table_names(files) if is_predictions(files.paths[name])]
+    """Return the files that `predict` or `audit` wrote. They are read only if a setting names them."""
+    return [name for name in table_names(files) if is_predictions(files.paths[name]) or is_audit(files.paths[name])]
 
 
 def _listing(chosen: Candidate, files: SourceFiles) -> Listing:

@@ -19,6 +19,7 @@ Name = Annotated[str, AfterValidator(lambda text: unicodedata.normalize("NFC", t
 Globs = Annotated[list[str], BeforeValidator(lambda globs: [globs] if isinstance(globs, str) else globs)]
 Side = Annotated[int, Field(ge=4, le=1024)]
 Share = Annotated[float, Field(gt=0, lt=1)]
+TaskName = Literal["classification", "multilabel", "regression"]
 Metric = Literal["accuracy", "balanced_accuracy", "f1", "macro_f1", "auc", "loss"]
 
 
@@ -58,13 +59,22 @@ class Data(Section):
     image_column: str | None = setting(
         None, "The column of a labels file that names the images. Set it if the column's name is unusual."
     )
-    label_column: str | None = setting(
-        None, "The column of a labels file that holds the labels. Set it if the column's name is unusual."
+    label_column: str | list[str] | None = setting(
+        None,
+        "The column of a labels file that holds the labels, or a list of 0/1 columns with one for each tag. Set it if "
+        "the column's name is unusual.",
+    )
+    task: TaskName | None = setting(
+        None,
+        "What is predicted for an image: one class, any number of tags, or a number. By default it is recognised from "
+        "the labels, and labels that can be read in two ways are refused.",
+    )
+    tag_separator: str | None = setting(
+        None, "The text between the tags of one image, in quotes. By default `|`, `;`, a comma or a space is found."
     )
     check_labels: bool = setting(
         True,
-        "Refuse labels that look like measurements, lists of tags, or one class spelt in two ways. With `false`, "
-        "each distinct label is a class.",
+        "Refuse a class or a tag spelt in two ways. With `false` and no `task`, each distinct label is a class.",
     )
     exclude: Globs = setting([], "Globs of files and folders to leave out, as in `.gitignore`.")
     keep_masks: bool = setting(False, "Train on files that look like segmentation masks, which are left out otherwise.")
@@ -94,6 +104,8 @@ class Data(Section):
             if getattr(self, key) and (self.label_pattern or self.labels == "folders"):
                 other = "label_pattern" if self.label_pattern else "labels"
                 refuse(key, f"is for a labels file, and data.{other} says that there is none. Remove one of them.")
+        if self.tag_separator == "":
+            refuse("tag_separator", """is empty. Put it in quotes, as in "|", or '"|"' after --set.""")
         return self
 
     @model_validator(mode="after")

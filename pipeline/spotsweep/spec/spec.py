@@ -27,6 +27,8 @@ CHANGEABLE = (
     "data.source",  # The data is compared by its contents instead of its address.
     "data.labels",
     "data.label_pattern",
+    "data.task",
+    "data.tag_separator",
     "data.check_labels",
     "data.exclude",
     "data.keep_masks",

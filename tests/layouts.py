@@ -1,6 +1,7 @@
 """Small copies of published data sets' layouts, and a way to follow a refusal's advice."""
 
 import io
+import json
 import re
 import shlex
 
@@ -34,6 +35,13 @@ def write_table(path, *lines):
     write(path.parent, [path.name], "\n".join(lines).encode() + b"\n")
 
 
+def flat(root, header, cells, count=12):
+    """Writes images in one folder, and labels.csv with `cells(i)` after the path of each."""
+    write(root, [f"images/p{i}.png" for i in range(count)])
+    write_table(root / "labels.csv", header, *(f"images/p{i}.png,{cells(i)}" for i in range(count)))
+    return root
+
+
 def listed(source, *overrides):
     tree = with_overrides({"data": {"source": str(source)}}, overrides)
     return read_source(validate(tree).data, None)
@@ -60,6 +68,16 @@ def advice(message):
 
 def classes(listing):
     return sorted({item.label for item in listing.items})
+
+
+def tags(listing):
+    assert listing.task == "multilabel"
+    return {item.name: json.loads(item.label) for item in listing.items}
+
+
+def numbers(listing):
+    assert listing.task == "regression"
+    return [float(item.label) for item in listing.items]
 
 
 def splits(listing):

@@ -1,12 +1,11 @@
 import json
 
-import numpy as np
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from layouts import MASK, PHOTO, advice, classes, listed, notes, refusal, splits, write, write_table
+from layouts import MASK, PHOTO, advice, classes, flat, listed, notes, refusal, splits, write, write_table
 from spotsweep.preflight.starter import starter
 from spotsweep.spec.config import Data
 from spotsweep.spec.load import load
@@ -14,13 +13,6 @@ from spotsweep.spec.spec import Spec
 
 N = range(12)
 PETS = [f"{('cat', 'dog')[i // 6]}/p{i}.png" for i in N]
-
-
-def flat(root, header, cells, count=12):
-    """Writes images in one folder, and labels.csv with `cells(i)` after the path of each."""
-    write(root, [f"images/p{i}.png" for i in range(count)])
-    write_table(root / "labels.csv", header, *(f"images/p{i}.png,{cells(i)}" for i in range(count)))
-    return root
 
 
 def test_folders_and_a_table_that_differ_are_refused_and_each_line_settles_it(tmp_path):
@@ -237,28 +229,6 @@ def test_excluded_images_are_dropped_from_a_table_too(tmp_path, glob, left):
 
 
 @pytest.mark.parametrize(
-    ("header", "values", "task"),
-    [
-        ("target", [f"{i * 0.37:.2f}" for i in range(30)], "regression"),
-        ("age", [str(20 + i % 15) for i in range(30)], "regression"),
-        ("label", ["inclusion", "patches", "inclusion patches"], "multi-label"),
-        ("label", ["Mass|Edema", "No Finding", "Edema"], "multi-label"),
-        ("label", ["\"['a', 'b']\"", "['a']"], "multi-label"),
-    ],
-)
-def test_numbers_and_tags_are_refused_by_name(tmp_path, header, values, task):
-    flat(tmp_path, f"path,{header}", lambda i: values[i % len(values)], count=30)
-    assert task in refusal(tmp_path)
-    assert len(classes(listed(tmp_path, *advice(refusal(tmp_path))[0]))) == len(set(values))
-
-
-def test_a_row_for_each_tag_and_arrays_of_numbers_are_refused_by_name(tmp_path):
-    assert "several rows" in refusal(flat(tmp_path, "path,label", lambda i: f"a\np{i},b"))
-    np.savez(tmp_path / "a.npz", x=np.zeros((20, 4, 4), np.uint8), y=np.linspace(0, 1, 20))
-    assert "regression" in refusal(tmp_path / "a.npz")
-
-
-@pytest.mark.parametrize(
     "values",
     [
         ["0", "0.33", "0.67", "1"],
@@ -292,6 +262,7 @@ def test_the_starter_file_spells_out_what_was_understood(tmp_path):
     assert config.data.model_dump(exclude_defaults=True, exclude={"source"}) == {
         "labels": "labels.csv",
         "label_column": "Art",
+        "task": "classification",
         "group_by": "patient",
         "exclude": ["p0.png", "*_mask*.png"],
     }
@@ -299,4 +270,5 @@ def test_the_starter_file_spells_out_what_was_understood(tmp_path):
 
 def test_the_keys_that_settle_a_refusal_do_not_make_another_sweep():
     settled = {"source": "a", "labels": "folders", "exclude": ["b"], "keep_masks": True, "check_labels": False}
+    settled |= {"task": "multilabel", "tag_separator": "|"}
     assert Spec({"data": settled}).identity == Spec({"data": {"source": "a"}}).identity

@@ -1,6 +1,6 @@
 """Each test rebuilds the layout of a published data set, with a few images."""
 
-from layouts import MASK, advice, classes, listed, notes, refusal, splits, write, write_table
+from layouts import MASK, advice, classes, listed, notes, numbers, refusal, splits, tags, write, write_table
 
 N = range(12)
 
@@ -97,16 +97,17 @@ def test_gtsrb_labels_its_test_images_in_a_table(tmp_path):
     assert (classes(listing), splits(listing), len(listing.items)) == (["00000", "00001"], {"train", "test"}, 36)
 
 
-def test_chexpert_is_multi_label_but_one_finding_can_be_learnt(tmp_path):
+def test_chexpert_has_uncertain_findings_but_a_certain_one_can_be_learnt(tmp_path):
     for split, first in (("train", 0), ("valid", 50)):
         paths = [f"{split}/patient{first + i // 2:05}/study{1 + i % 2}/view1_frontal.jpg" for i in N]
         write(tmp_path, paths)
         rows = [f"CheXpert-v1.0-small/{paths[i]},Male,{60 + i},{i // 6}.0,{('1.0', '', '-1.0')[i % 3]}" for i in N]
         write_table(tmp_path / f"{split}.csv", "Path,Sex,Age,Pleural Effusion,Edema", *rows)
-    message = refusal(tmp_path)
-    assert "multi-label" in message
-    effusion = advice(message)[0]
-    listing = listed(tmp_path, *effusion)
+    assert ['data.label_column=["Pleural Effusion", "Edema"]'] in advice(refusal(tmp_path))
+    message = refusal(tmp_path, "data.task=multilabel")
+    assert "train.csv: line 4: Edema is '-1.0'" in message
+    assert list(tags(listed(tmp_path, *advice(message)[0])).values())[5:7] == [[], ["Pleural Effusion"]]
+    listing = listed(tmp_path, "data.label_column=Pleural Effusion")
     assert (classes(listing), splits(listing)) == (["0.0", "1.0"], {"train", "val"})
     assert len({item.group for item in listing.items}) == 12
 
@@ -154,8 +155,8 @@ def test_cassava_keeps_its_images_twice(tmp_path):
 def test_eurosat_has_tables_that_agree_with_its_folders(tmp_path):
     kinds = ("Forest", "River")
     write(tmp_path, [f"{kinds[i % 2]}/{kinds[i % 2]}_{i}.jpg" for i in N])
-    for split, numbers in (("train", N[:6]), ("validation", N[6:9]), ("test", N[9:])):
-        rows = [f"{i},{kinds[i % 2]}/{kinds[i % 2]}_{i}.jpg,{i % 2},{kinds[i % 2]}" for i in numbers]
+    for split, indices in (("train", N[:6]), ("validation", N[6:9]), ("test", N[9:])):
+        rows = [f"{i},{kinds[i % 2]}/{kinds[i % 2]}_{i}.jpg,{i % 2},{kinds[i % 2]}" for i in indices]
         write_table(tmp_path / f"{split}.csv", ",Filename,Label,ClassName", *rows)
     listing = listed(tmp_path)
     assert (classes(listing), splits(listing)) == (["0", "1"], {"train", "val", "test"})
@@ -165,14 +166,17 @@ def test_utkface_has_several_labels_in_each_name(tmp_path):
     write(tmp_path, [f"UTKFace/{20 + 3 * i}_{i % 2}_{i % 3}_2017011617{i:07}.jpg.chip.jpg" for i in range(15)])
     found = [classes(listed(tmp_path, *choice)) for choice in advice(refusal(tmp_path))]
     assert found == [["0", "1"], ["0", "1", "2"]]
-    assert "regression" in refusal(tmp_path, r"data.label_pattern=^(\d+)_")
+    age = r"data.label_pattern=^(\d+)_"
+    assert numbers(listed(tmp_path, age, *advice(refusal(tmp_path, age))[0])) == list(range(20, 65, 3))
 
 
 def test_planet_has_lists_of_tags(tmp_path):
-    tags = ["clear primary", "agriculture clear primary", "agriculture clear primary water", "cloudy", "haze primary"]
+    cells = ["clear primary", "agriculture clear primary", "agriculture clear primary water", "cloudy", "haze primary"]
     write(tmp_path, [f"train-jpg/train_{i}.jpg" for i in N])
-    write_table(tmp_path / "train_v2.csv", "image_name,tags", *(f"train_{i},{tags[i % 4]}" for i in N))
-    assert "multi-label" in refusal(tmp_path)
+    write_table(tmp_path / "train_v2.csv", "image_name,tags", *(f"train_{i},{cells[i % 4]}" for i in N))
+    as_tags, as_classes = (listed(tmp_path, *choice) for choice in advice(refusal(tmp_path)))
+    assert tags(as_tags)["train-jpg/train_1.jpg"] == ["agriculture", "clear", "primary"]
+    assert classes(as_classes) == sorted(cells[:4])
 
 
 def test_state_farm_groups_by_driver(tmp_path):
@@ -186,12 +190,56 @@ def test_chestx_ray14_has_tags_in_an_unusual_column(tmp_path):
     write(tmp_path, [f"images_00{i % 2}/images/{i:08}_000.png" for i in N])
     rows = [f"{i:08}_000.png,{('Mass|Edema', 'No Finding', 'Edema')[i % 3]},{i % 2}" for i in N]
     write_table(tmp_path / "Data_Entry_2017.csv", "Image Index,Finding Labels,Follow-up #", *rows)
-    assert "multi-label" in refusal(tmp_path)
+    assert list(tags(listed(tmp_path)).values())[:3] == [["Edema", "Mass"], ["No Finding"], ["Edema"]]
 
 
 def test_celeba_has_no_name_for_its_image_column(tmp_path):
     write(tmp_path, [f"img_align_celeba/{i:06}.jpg" for i in N])
     rows = [f"{i:06}.jpg {(-1, 1)[i % 2]:2} {(-1, 1)[i // 4 % 2]:2}" for i in N]
     write_table(tmp_path / "list_attr_celeba.txt", "12", "Male Young", *rows)
-    young = listed(tmp_path, *advice(refusal(tmp_path))[1])
+    assert list(tags(listed(tmp_path)).values())[:6] == [[], ["Male"], [], ["Male"], ["Young"], ["Male", "Young"]]
+    young = listed(tmp_path, "data.label_column=Young")
     assert [item.label for item in young.items] == ["-1"] * 4 + ["1"] * 4 + ["-1"] * 4
+
+
+def test_plant_pathology_2021_has_tags_with_spaces_between_them(tmp_path):
+    cells = ["healthy", "scab frog_eye_leaf_spot", "scab", "frog_eye_leaf_spot"]
+    write(tmp_path, [f"train_images/a{i}.jpg" for i in N] + ["test_images/b.jpg"])
+    write_table(tmp_path / "train.csv", "image,labels", *(f"a{i}.jpg,{cells[i % 4]}" for i in N))
+    write_table(tmp_path / "sample_submission.csv", "image,labels", "b.jpg,healthy")
+    found = tags(listed(tmp_path, *advice(refusal(tmp_path))[0]))
+    assert (len(found), found["train_images/a1.jpg"]) == (12, ["frog_eye_leaf_spot", "scab"])
+
+
+def test_pascal_voc_has_tags_called_person_and_train(tmp_path):
+    write(tmp_path, [f"JPEGImages/{i:06}.jpg" for i in N])
+    rows = [f"{i:06}.jpg,{i % 2},{i // 6},{i // 2 % 2},{int(i > 8)}" for i in N]
+    write_table(tmp_path / "voc.csv", "file,cat,dog,person,train", *rows)
+    as_tag, as_split = (listed(tmp_path, *choice) for choice in advice(refusal(tmp_path))[-2:])
+    assert (as_tag.class_order, splits(as_tag)) == (["cat", "dog", "person", "train"], {None})
+    assert (as_split.class_order, splits(as_split)) == (["cat", "dog", "person"], {"train", "test"})
+
+
+def test_rsna_bone_age_has_whole_months_beside_a_flag(tmp_path):
+    write(tmp_path, [f"boneage-training-dataset/{1377 + i}.png" for i in range(30)])
+    rows = [f"{1377 + i},{100 + i % 15},{i % 2 == 0}" for i in range(30)]
+    write_table(tmp_path / "boneage-training-dataset.csv", "id,boneage,male", *rows)
+    write(tmp_path, [f"boneage-test-dataset/{4360 + i}.png" for i in range(30)])
+    write_table(tmp_path / "boneage-test-dataset.csv", "id,male", *(f"{4360 + i},{i % 2}" for i in range(30)))
+    column = advice(refusal(tmp_path))[0]
+    assert advice(refusal(tmp_path, *column))[0] == ["data.task=regression"]
+    listing = listed(tmp_path, "data.task=regression")
+    assert (numbers(listing), listing.settings["label_column"]) == ([*range(100, 115)] * 2, "boneage")
+
+
+def test_pawpularity_has_many_flags_beside_its_target(tmp_path):
+    scores = [1, 100, *(20 + i % 40 for i in range(98))]
+    write(tmp_path, [f"train/a{i}f.jpg" for i in range(100)] + [f"test/b{i}f.jpg" for i in N])
+    header = "Id,Subject Focus,Eyes,Face,Near,Action,Accessory,Group,Collage,Human,Occlusion,Info,Blur"
+    flags = [",".join(f"{i * 41:012b}") for i in range(100)]
+    write_table(tmp_path / "train.csv", f"{header},Pawpularity", *(f"a{i}f,{flags[i]},{scores[i]}" for i in range(100)))
+    write_table(tmp_path / "test.csv", header, *(f"b{i}f,{flags[i]}" for i in N))
+    column = advice(refusal(tmp_path))[0]
+    assert column == ["data.label_column=Pawpularity"]
+    assert numbers(listed(tmp_path, *column, *advice(refusal(tmp_path, *column))[0])) == scores
+    assert numbers(listed(tmp_path, "data.task=regression")) == scores

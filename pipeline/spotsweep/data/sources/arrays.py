@@ -10,6 +10,7 @@ import numpy as np
 
 from spotsweep.data.listing import Item, Listing, fingerprint, split_within, tidy, words
 from spotsweep.data.sources.files import SourceFiles
+from spotsweep.data.sources.labels.tags import tags_label
 from spotsweep.errors import BadInput
 from spotsweep.spec.config import Data
 
@@ -111,7 +112,7 @@ def _add(
     deep: bool = False,
 ) -> None:
     images = _channels_last(np.asarray(images), name)
-    texts = _label_texts(labels, listing.class_order, name)
+    texts = _label_texts(labels, listing, name)
     if len(images) != len(texts):
         raise BadInput(f"data.source: {name} has {len(images):,} images and {len(texts):,} labels.")
     if images.dtype.kind not in "biuf":
@@ -160,16 +161,28 @@ def _pixels(images: np.ndarray, white: int, index: int) -> np.ndarray:
     return image if image.dtype == np.uint8 else np.rint(image * (255 / white)).astype(np.uint8)
 
 
-def _label_texts(labels: np.ndarray, names: list[str], name: str) -> list[str]:
+def _label_texts(labels: np.ndarray, listing: Listing, name: str) -> list[str]:
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
-    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
-        labels = labels.argmax(1)
     if labels.ndim != 1:
-        raise BadInput(
-            f"data.source: the labels of {name} have several values for each image, as in multi-label classification, "
-            "which spotsweep does not do. Give one class for each image."
-        )
-    if labels.dtype.kind in "US" or (labels.dtype.kind == "f" and (labels != np.rint(labels)).any()):
+        return _flag_texts(labels, listing, name)
+    is_fractional = labels.dtype.kind == "f" and not (np.isfinite(labels) & (labels == np.rint(labels))).all()
+    if labels.dtype.kind in "US" or is_fractional:
         return [tidy(label) for label in labels.astype(str).tolist()]
-    return [names[label] if names else str(label) for label in labels.astype(int).tolist()]
+    names = listing.class_order
+    return [names[int(label)] if names else str(int(label)) for label in labels.tolist()]
+
+
+def _flag_texts(labels: np.ndarray, listing: Listing, name: str) -> list[str]:
+    """Return each row's class if the array is one-hot, and otherwise its tags. Both are named by their columns."""
+    if labels.ndim != 2 or not np.isin(labels, (0, 1)).all():
+        raise BadInput(
+            f"data.source: the labels of {name} have the shape {labels.shape}, and are not rows of 0 and 1. Give each "
+            "image one class or number, or a 0 or a 1 for each tag. Replace uncertain values, such as -1, with either."
+        )
+    if (labels.sum(1) == 1).all():
+        texts = [str(column) for column in labels.argmax(1)]
+    else:
+        texts = [tags_label(map(str, np.flatnonzero(row))) for row in labels]
+    listing.flag_columns = [str(column) for column in range(max(labels.shape[1], len(listing.flag_columns)))]
+    return texts

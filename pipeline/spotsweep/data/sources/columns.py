@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 from spotsweep.data.listing import split_named, words
 from spotsweep.data.sources.advice import alternatives, some_of
@@ -45,13 +46,15 @@ def image_columns(header: Sequence[str], data: Data) -> list[str]:
 
 def label_columns(header: Sequence[str], data: Data) -> list[str]:
     if data.label_column:
-        return _named(header, [data.label_column])
+        return _named(header, [data.label_column] if isinstance(data.label_column, str) else data.label_column)
     ending_in_label = [name for name in header if words(name)[-1:] in (["label"], ["labels"])]
     return _named(header, LABEL) or _named(header, OTHER_LABEL) or ending_in_label
 
 
 def label_column(header: Sequence[str], data: Data, where: str) -> str | None:
     """Return the column whose name says that it holds the labels. It refuses several, unless one is `label`."""
+    if data.label_column and isinstance(data.label_column, list):
+        return None
     found = label_columns(header, data)
     if len(found) > 1 and plain(found[0]) == plain(found[1]):
         raise BadInput(f"{where}: the columns {found[0]} and {found[1]} have the same name. Remove one.")
@@ -59,6 +62,15 @@ def label_column(header: Sequence[str], data: Data, where: str) -> str | None:
         choices = alternatives((name, {"label_column": name}) for name in found)
         raise BadInput(f"{where}: the columns {' and '.join(found)} could each hold the labels.{choices}")
     return found[0] if found else None
+
+
+def listed_columns(header: Sequence[str], data: Data, file: Path) -> list[str]:
+    """Return the columns of a list in `data.label_column`. It refuses a file that has only some of them."""
+    if not (isinstance(data.label_column, list) and label_columns(header, data)):
+        return []
+    if not all(_named(header, [name]) for name in data.label_column):
+        raise no_such_column("label_column", data.label_column, file.name, header)
+    return [name if name in header else _named(header, [name])[0] for name in data.label_column]
 
 
 def group_columns(header: Sequence[str], data: Data) -> list[str]:
@@ -72,7 +84,9 @@ def _named(header: Sequence[str], wanted: Sequence[str]) -> list[str]:
     return [name for key in map(plain, wanted) for other, name in names if other == key]
 
 
-def no_such_column(key: str, name: str, where: str, header: Sequence[str]) -> BadInput:
+def no_such_column(key: str, name: str | list[str], where: str, header: Sequence[str]) -> BadInput:
+    if isinstance(name, list):
+        name = some_of([each for each in name if not _named(header, [each])] or name)
     return BadInput(f"data.{key}: there is no column {name} in {where}. Choose from: {some_of(header, 30)}.")
 
 

@@ -10,7 +10,8 @@ from spotsweep.data.sources.downloads import DOWNLOADS, download
 from spotsweep.data.sources.files import SourceFiles, apply_exclude, by_name
 from spotsweep.data.sources.groups import assign_groups
 from spotsweep.data.sources.image_files.reader import read_image_files
-from spotsweep.data.sources.label_checks import check_labels
+from spotsweep.data.sources.labels.readers import LABEL_READERS
+from spotsweep.data.sources.labels.recognise import recognise_task
 from spotsweep.data.sources.parquet import read_parquet
 from spotsweep.data.sources.tables.formats import is_table
 from spotsweep.data.sources.unsupported import nothing_to_read
@@ -39,9 +40,11 @@ def read_source(data: Data, fetch: Fetch) -> Listing:
         listing = arrays.read_digits()
     else:
         listing = _read_files(_list_files(data, fetch), data)
-    if data.check_labels:
-        check_labels(listing)
-    assign_groups(listing, data.group_by)
+    listing.task = data.task or recognise_task(listing, data)
+    listing.settings["task"] = listing.task
+    reader = LABEL_READERS[listing.task]
+    reader.read(listing, data)
+    assign_groups(listing, data.group_by, by_class=reader.has_classes)
     return listing
 
 

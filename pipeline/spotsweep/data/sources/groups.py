@@ -13,24 +13,28 @@ FEWEST_GROUPS = 3  # One for each split.
 PERSON_IN_PATH = r"(?i)(?:patient|subject)[ _-]?(\d+)"
 
 
-def assign_groups(listing: Listing, group_by: str | Literal[False] | None) -> None:
-    """Set each item's group: as `data.group_by` says, or by default from a column such as `patient`."""
+def assign_groups(listing: Listing, group_by: str | Literal[False] | None, *, by_class: bool) -> None:
+    """Set each item's group: as `data.group_by` says, or by default from a column such as `patient`.
+
+    With `by_class`, a default column must have enough groups in each class, and not just in all the images.
+    """
     columns = {
         name: [values.get(item.name, "") for item in listing.items] for name, values in listing.group_columns.items()
     }
     if group_by is None:
-        _group_by_default(listing, columns or _people_in_paths(listing.items))
+        _group_by_default(listing, columns or _people_in_paths(listing.items), by_class)
     elif group_by and columns:
         _group_by_column(listing, *next(iter(columns.items())))
     elif group_by:
         _group_by_pattern(listing.items, group_by)
 
 
-def _group_by_default(listing: Listing, columns: dict[str, list[str]]) -> None:
+def _group_by_default(listing: Listing, columns: dict[str, list[str]], by_class: bool) -> None:
     """Take the column with the fewest groups. Where columns nest, that keeps the others' groups together too."""
     repeating = [name for name, groups in columns.items() if _count(groups) < len(groups)]
     for name in sorted(repeating, key=lambda name: _count(columns[name])):
-        if _can_be_split(listing.items, columns[name]):
+        has_enough = _can_be_split(listing.items, columns[name]) if by_class else _count(columns[name]) >= FEWEST_GROUPS
+        if has_enough:
             _group_by_column(listing, name, columns[name])
             listing.notes[-1] += f" To turn that off, {how_to_set({'group_by': False})}."
             listing.settings["group_by"] = name if listing.group_columns else PERSON_IN_PATH

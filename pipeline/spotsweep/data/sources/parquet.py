@@ -1,6 +1,7 @@
 """Parquet files in Hugging Face's image layout."""
 
 import json
+import re
 import threading
 from functools import lru_cache, partial
 from pathlib import Path
@@ -9,7 +10,10 @@ from typing import Any
 from spotsweep.data.listing import Item, Listing, fingerprint, split_named, split_within, tidy
 from spotsweep.data.sources import columns
 from spotsweep.data.sources.advice import alternatives, some_of
+from spotsweep.data.sources.cells import Cells
 from spotsweep.data.sources.files import SourceFiles
+from spotsweep.data.sources.flags import refuse_uncertain
+from spotsweep.data.sources.labels.tags import tags_label
 from spotsweep.errors import BadInput
 from spotsweep.spec.config import Data
 
@@ -41,53 +45,67 @@ def _add_rows(listing: Listing, file: Path, file_split: str | None, data: Data) 
     table = _open(file)
     version = fingerprint(file)
     header = table.schema_arrow.names
-    image_column, listing.label_column = _image_and_label_columns(file, header, data)
-    labels = _labels(table, listing)
-    others = [name for name in header if name != listing.label_column]
+    image_column = _image_column(file, header, data)
+    labels = _labels(file, table, image_column, listing, data)
+    others = [name for name in header if name not in (listing.label_column, *listing.flag_columns)]
     splits = _splits(file, _texts(table, list(filter(columns.may_name_splits, others))))
     groups = _texts(table, columns.group_columns(others, data))
     for number, (row_group, index) in enumerate(_positions(table)):
-        if not labels[number]:
-            continue
         name = f"{file.parent.name}/{file.name}#{number}"
         load = partial(_cell, file, version, image_column, row_group, index)
-        listing.items.append(
-            Item(name, labels[number], splits.get(number) or file_split, f"{version} {number + 1}", load)
-        )
+        listing.add(Item(name, labels[number], splits.get(number) or file_split, f"{version} {number + 1}", load))
         for column, values in groups.items():
             listing.group_columns.setdefault(column, {})[name] = values[number]
-    if unlabelled := labels.count(""):
-        listing.notes.append(f"{unlabelled} rows of {file.name} have no label, and were left out.")
 
 
-def _image_and_label_columns(file: Path, header: list[str], data: Data) -> tuple[str, str]:
-    images = columns.image_columns(header, data)
-    label = columns.label_column(header, data, str(file))
-    if not images:
-        raise _no_column("image_column", data.image_column, file, header)
-    if not label:
-        raise _no_column("label_column", data.label_column, file, [name for name in header if name != images[0]])
-    return images[0], label
+def _image_column(file: Path, header: list[str], data: Data) -> str:
+    if found := columns.image_columns(header, data):
+        return found[0]
+    if data.image_column:
+        raise columns.no_such_column("image_column", data.image_column, file.name, header)
+    choices = alternatives((name, {"image_column": name}) for name in header[:5])
+    raise BadInput(f"{file}: which of {some_of(header, 30)} is the image column?{choices}")
 
 
-def _no_column(key: str, given: str | None, file: Path, header: list[str]) -> BadInput:
-    if given:
-        return columns.no_such_column(key, given, file.name, header)
-    choices = alternatives((name, {key: name}) for name in header[:5])
-    return BadInput(f"{file}: which of {some_of(header, 30)} is the {key.replace('_', ' ')}?{choices}")
+def _labels(file: Path, table: Any, image_column: str, listing: Listing, data: Data) -> list[str]:
+    """Return each row's label, which is empty if it has none."""
+    if named := columns.label_column(table.schema_arrow.names, data, str(file)):
+        return _column_labels(table, named, listing)
+    readable = [field.name for field in table.schema_arrow if not re.search("binary|struct", str(field.type))]
+    cells = Cells(file, _texts(table, readable), image_column, True, data)
+    if cells.column_for_task and not data.label_column:
+        return _column_labels(table, cells.column_for_task, listing)
+    if not cells.unexplained and not all(map(any, cells.columns.values())):  # A split published without its labels.
+        return [""] * table.metadata.num_rows
+    if not cells.flag_columns:
+        raise cells.unclear_labels()
+    labels = cells.labels or []
+    refuse_uncertain(cells.flag_columns, range(len(labels)), lambda row: f"{file}#{row}")
+    listing.flag_columns = list(dict.fromkeys([*listing.flag_columns, *cells.flag_columns]))
+    return labels
 
 
-def _labels(table: Any, listing: Listing) -> list[str]:
-    """Return each row's label, which is empty if it has none. Hugging Face stores the classes' names apart."""
-    info = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-    feature = (info.get("features") or {}).get(listing.label_column, {})
-    names = [tidy(name) for name in feature.get("names", [])] if isinstance(feature, dict) else []
-    labels = _texts(table, [listing.label_column])[listing.label_column]
-    if not names:
-        return list(map(tidy, labels))
+def _column_labels(table: Any, column: str, listing: Listing) -> list[str]:
+    listing.label_column = column
+    if not (names := _class_names(table, column)):
+        return list(map(tidy, _texts(table, [column])[column]))
     listing.class_order = names
     by_number = {str(number): name for number, name in enumerate(names)}
-    return [by_number.get(label, "") for label in labels]
+    return [_named(value, by_number) for value in table.read([column]).column(0).to_pylist()]
+
+
+def _class_names(table: Any, column: str) -> list[str]:
+    """Return the names that Hugging Face stores apart from a column of class numbers, or of lists of them."""
+    info = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+    feature = (info.get("features") or {}).get(column, {})
+    inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+    return [tidy(name) for name in inner.get("names", [])] if isinstance(inner, dict) else []
+
+
+def _named(value: object, by_number: dict[str, str]) -> str:
+    if isinstance(value, list):
+        return tags_label(by_number[str(number)] for number in value if str(number) in by_number)
+    return by_number.get(str(value), "")
 
 
 def _texts(table: Any, names: list[str]) -> columns.Columns:

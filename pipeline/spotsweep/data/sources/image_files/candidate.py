@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from spotsweep.data.listing import split_named, split_within, tidy
+from spotsweep.data.listing import split_named, tidy
 from spotsweep.data.sources.advice import some_of
 from spotsweep.data.sources.files import folder_of
 
@@ -22,10 +22,12 @@ class Candidate:
     origin: str  # Completes "The labels come from".
     settings: dict[str, object]  # The keys of the `data` section that select it.
     images: list[Labelled] = field(default_factory=list)
+    blank: list[Labelled] = field(default_factory=list)  # The rows whose label is empty.
     unreadable: list[tuple[str, str]] = field(default_factory=list)  # Names, with reasons.
     notes: list[str] = field(default_factory=list)
     base: str = ""  # The folder that the items' names start from.
     label_column: str = ""
+    flag_columns: list[str] = field(default_factory=list)
     first_seen: dict[str, str] = field(default_factory=dict)  # The table and line of each label.
 
     @cached_property
@@ -54,12 +56,6 @@ def _split_of_folder(folder: str, label: str = "") -> str | None:
     """Return the split that the path names, unless that part of it is the class, as `train` may be."""
     parts = [part for part in folder.split("/") if part != label]
     return next(filter(None, map(split_named, parts)), None)
-
-
-def held_out_split(folder: str) -> str | None:
-    """Return val or test if a folder of the path mentions it, as `Final_Test` does."""
-    splits = [split_named(part) or split_within(part) for part in folder.split("/")]
-    return next((split for split in splits if split in ("val", "test")), None)
 
 
 def with_splits_of_folders(images: list[Labelled], base: str = "") -> list[Labelled]:

@@ -6,14 +6,14 @@ names. If they agree, the first is used. If not, the refusal gives the line that
 
 from functools import cached_property
 
-from spotsweep.data.listing import tidy
+from spotsweep.data.listing import held_out_split, tidy
 from spotsweep.data.sources.advice import alternatives, how_to_set, some_of
 from spotsweep.data.sources.columns import no_such_column
 from spotsweep.data.sources.files import SourceFiles, folder_of
-from spotsweep.data.sources.image_files.candidate import Candidate, agree, held_out_split
+from spotsweep.data.sources.image_files.candidate import Candidate, agree
 from spotsweep.data.sources.image_files.file_names import from_file_names, plausible_patterns, possible_patterns
 from spotsweep.data.sources.image_files.folders import are_numbered, are_storage, from_folders
-from spotsweep.data.sources.image_files.tables import from_tables, names_of, settings_for, unclear_labels
+from spotsweep.data.sources.image_files.tables import from_tables, names_of, settings_for
 from spotsweep.data.sources.tables import search
 from spotsweep.data.sources.tables.finder import Finder
 from spotsweep.data.sources.tables.table import Table
@@ -90,7 +90,7 @@ class LabelChoice:
     def _gather(self) -> list[Candidate]:
         """Return the plausible candidates, with the one to use first."""
         tables = [table for table in self.tables if not self._adds_nothing(table)]
-        if declaring := [table for table in tables if table.declares_labels]:
+        if declaring := [table for table in tables if table.declares_labels and not _one_hot_by_chance(table, tables)]:
             return self._gather_with_declared_labels(declaring)
         if self._data.label_column:
             raise self._missing_column("label_column", self._data.label_column)
@@ -118,9 +118,10 @@ class LabelChoice:
             self._notes += _note_on_unused_splits(tables, others[0])
             tables = [table for table in tables if table.class_columns and not _restating_column(table, others[0])]
         for table in tables:
-            if not table.label_column and table.split != "test" and len(table.columns) > 1:
-                raise unclear_labels(table)
-        candidates = self._from_sets_of([table for table in tables if table.label_column])
+            if table.labels is None and table.split != "test" and len(table.columns) > 1:
+                raise table.unclear_labels()
+        labelled = [table for table in tables if table.labels is not None and not _has_only_features(table, tables)]
+        candidates = self._from_sets_of(labelled)
         if is_storage and candidates:
             others = [other for other in others if other is not self._folders]
         elif is_storage and (unread := unread_label_files(self._files)):
@@ -173,7 +174,7 @@ class LabelChoice:
         self._notes.append(f"Images whose label is not their folder's: {len(changed):,}, such as {tidy(changed[0])}.")
         return True
 
-    def _missing_column(self, key: str, name: str) -> BadInput:
+    def _missing_column(self, key: str, name: str | list[str]) -> BadInput:
         if not self.tables:
             return BadInput(f"data.{key}: no table in data.source names the images and has a column {name}. Remove it.")
         header = [column for table in self.tables for column in table.columns]
@@ -182,6 +183,22 @@ class LabelChoice:
 
 def _choices(candidates: list[Candidate]) -> str:
     return alternatives((candidate.describe(), candidate.settings) for candidate in candidates)
+
+
+def _one_hot_by_chance(table: Table, tables: list[Table]) -> bool:
+    """Whether a larger table has the same 0/1 columns, and is not one-hot."""
+    larger = [other for other in tables if len(other.lines) >= len(table.lines) and other.split != "test"]
+    return bool(table.flag_columns) and any(
+        table.flag_columns.keys() <= other.columns.keys() and not other.declares_labels for other in larger
+    )
+
+
+def _has_only_features(table: Table, tables: list[Table]) -> bool:
+    """Whether a test table has another table's columns, but for the one that holds the labels."""
+    return table.split == "test" and any(
+        other.label_column and table.unexplained.keys() <= other.columns.keys() - {other.label_column}
+        for other in tables
+    )
 
 
 def _restating_column(table: Table, candidate: Candidate) -> str | None:

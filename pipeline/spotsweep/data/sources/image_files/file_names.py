@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from spotsweep.data.listing import split_named, tidy, words
+from spotsweep.data.listing import held_out_split, split_named, tidy, words
 from spotsweep.data.sources.files import SourceFiles, file_name, first_group, folder_of
-from spotsweep.data.sources.image_files.candidate import Candidate, Labelled, held_out_split, with_splits_of_folders
+from spotsweep.data.sources.image_files.candidate import Candidate, Labelled, with_splits_of_folders
 from spotsweep.errors import BadInput
 
 USUAL_PATTERNS = (r"^(\D+?)[ ._(-]*\d", r"\d[ ._-]+(\D+)\.\w+$")  # The words before a number, or after one.

@@ -48,9 +48,10 @@ def _listing(chosen: Candidate, files: SourceFiles) -> Listing:
         notes=[*chosen.notes, f"The labels come from {chosen.origin}."],
         settings={key: value for key, value in chosen.settings.items() if not (files.table and key == "labels")},
         label_column=chosen.label_column,
+        flag_columns=chosen.flag_columns,
         first_seen=chosen.first_seen,
     )
-    for name, label, split in chosen.images:
+    for name, label, split in chosen.images + chosen.blank:
         path = files.paths.get(name) or files.root / name  # A table may name a file outside the source.
         listing.add_file(path, name.removeprefix(chosen.base), label, split)
     return listing

@@ -2,16 +2,15 @@
 
 import posixpath
 
-from spotsweep.data.listing import tidy
-from spotsweep.data.sources.advice import alternatives, some_of
+from spotsweep.data.listing import NO_LABEL, held_out_split, tidy
+from spotsweep.data.sources.advice import some_of
 from spotsweep.data.sources.columns import LABEL, no_such_column, plain
 from spotsweep.data.sources.files import SourceFiles, file_name, folder_of
-from spotsweep.data.sources.image_files.candidate import Candidate, Labelled, held_out_split, with_splits_of_folders
+from spotsweep.data.sources.flags import refuse_uncertain
+from spotsweep.data.sources.image_files.candidate import Candidate, Labelled, with_splits_of_folders
 from spotsweep.data.sources.tables.table import Table
 from spotsweep.data.sources.unsupported import nothing_to_read, unread_images
 from spotsweep.errors import BadInput
-
-MOST_CHOICES = 8
 
 
 def from_tables(tables: list[Table], files: SourceFiles, folders: Candidate | None) -> Candidate:
@@ -19,6 +18,7 @@ def from_tables(tables: list[Table], files: SourceFiles, folders: Candidate | No
     candidate = Candidate(_origin(tables), settings_for(tables), label_column=tables[0].label_column or "")
     if tables[0].label_column and len({table.label_column for table in tables}) == 1:
         candidate.settings["label_column"] = tables[0].label_column
+    _add_flag_columns(candidate, tables)
     for table in tables:
         _add_rows(candidate, table, table.split if len(tables) > 1 else None, files)
     if files.table and candidate.unreadable and not any(tables[0].images):
@@ -26,6 +26,8 @@ def from_tables(tables: list[Table], files: SourceFiles, folders: Candidate | No
     if folders:
         _add_training_folders(candidate, folders)
     candidate.base = _common_folder(tables, candidate.images)
+    rows = with_splits_of_folders(candidate.images + candidate.blank, candidate.base)
+    candidate.blank = [row for row in rows if not row.label]
     candidate.images = with_splits_of_folders(candidate.images, candidate.base)
     named = {image for table in tables for image in table.images}.union(image.name for image in candidate.images)
     if unnamed := [name for name in files.images if name not in named]:
@@ -47,13 +49,26 @@ def names_of(tables: list[Table]) -> str:
 
 def _origin(tables: list[Table]) -> str:
     first = tables[0]
-    if first.is_one_hot:
-        return f"the one-hot columns of {names_of(tables)}"
+    if first.flag_columns:
+        return f"the {'0/1' if first.has_tag_columns else 'one-hot'} columns of {names_of(tables)}"
     if not first.label_column:
         return f"the folders of the images in {names_of(tables)}"
     if plain(first.label_column) in LABEL:
         return names_of(tables)
     return f"the column {first.label_column} of {names_of(tables)}"
+
+
+def _add_flag_columns(candidate: Candidate, tables: list[Table]) -> None:
+    """Record the 0/1 columns. If they are tags, every table must say of each whether it is present."""
+    candidate.flag_columns = list(dict.fromkeys(name for table in tables for name in table.flag_columns))
+    if not any(table.has_tag_columns for table in tables):
+        return
+    candidate.settings["label_column"] = candidate.flag_columns
+    for table in tables:
+        if not table.columns.keys() >= set(candidate.flag_columns):
+            raise no_such_column("label_column", candidate.flag_columns, tidy(table.name), list(table.columns))
+        rows = [row for row, image in enumerate(table.images) if image and image not in table.finder.files.excluded]
+        refuse_uncertain({name: table.columns[name] for name in candidate.flag_columns}, rows, table.where)
 
 
 def _add_rows(candidate: Candidate, table: Table, table_split: str | None, files: SourceFiles) -> None:
@@ -65,9 +80,11 @@ def _add_rows(candidate: Candidate, table: Table, table_split: str | None, files
             candidate.images.append(Labelled(image, label, table.splits[row] or table_split))
             if label not in candidate.first_seen:
                 candidate.first_seen[label] = table.where(row)
+        elif image:
+            candidate.blank.append(Labelled(image, label, table.splits[row] or table_split))
+            candidate.unreadable.append((cells[row], NO_LABEL))
         else:
-            reason = "no label" if image else f"no such file (line {table.lines[row]})"
-            candidate.unreadable.append((cells[row] or table.where(row), reason))
+            candidate.unreadable.append((cells[row] or table.where(row), f"no such file (line {table.lines[row]})"))
 
 
 def _no_images_beside(table: Table, example: str, files: SourceFiles) -> BadInput:
@@ -84,28 +101,8 @@ def _labels(table: Table) -> list[str]:
         return table.labels
     folders = [file_name(folder_of(image or "")) for image in table.images]  # It may only list the images of a split.
     if table.unexplained or table.data.label_column or len(set(folders) - {""}) < 2:
-        raise unclear_labels(table)
+        raise table.unclear_labels()
     return folders
-
-
-def unclear_labels(table: Table) -> BadInput:
-    """Return the refusal for a table that names the images and does not show which column holds their labels."""
-    if table.data.label_column:
-        return no_such_column("label_column", table.data.label_column, tidy(table.name), list(table.columns))
-    others = [name for name in table.columns if name and name != table.image_column]
-    if not others:
-        return BadInput(f"{table.path}: lists images, and no labels. Add a column called label.")
-    if any(len(names) > 1 for names in table.flagged):
-        possible = [name for name in table.flags if name in table.class_columns]
-        problem = (
-            f"has a 0/1 column for each of {some_of(table.flags)}, and some rows set several. That is multi-label "
-            "classification, which spotsweep does not do. It can learn one column at a time."
-        )
-    else:
-        possible = table.class_columns or others
-        problem = f"names the images, but which of its columns ({some_of(table.columns, 30)}) holds the labels?"
-    choices = [(f"{name} ({some_of(filter(None, table.columns[name]))})", {"label_column": name}) for name in possible]
-    return BadInput(f"{table.path}: {problem}{alternatives(choices[:MOST_CHOICES])}")
 
 
 def _add_training_folders(candidate: Candidate, folders: Candidate) -> None:

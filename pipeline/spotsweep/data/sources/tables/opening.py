@@ -36,7 +36,7 @@ def _table(name: str, layout: Layout, rows: list[Row], finder: Finder, data: Dat
     header = _unique(path, (layout.header or numbers)[:width], data)
     values = {column: [row.cells[index] for row in rows] for index, column in enumerate(header)}
     lines = [row.line for row in rows]
-    return Table(name, path, values, lines, header[layout.image], layout.header is not None, finder, data)
+    return Table(path, values, header[layout.image], layout.header is not None, data, name, lines, finder)
 
 
 def _names_images(head: list[Row], layout: Layout, data: Data) -> bool:
@@ -74,6 +74,6 @@ def _body(path: Path, layout: Layout, reading: Reading) -> list[Row]:
 
 def _unique(path: Path, header: list[str], data: Data) -> list[str]:
     """Numbers the columns whose names repeat. It refuses two label columns of one name."""
-    if len(labels := columns.label_columns(header, data)) > len(set(labels)):
-        raise BadInput(f"{path}: has two columns called {labels[0]}. Remove one.")
+    if repeated := [name for name in columns.label_columns(header, data) if header.count(name) > 1]:
+        raise BadInput(f"{path}: has two columns called {repeated[0]}. Remove one.")
     return [f"{name} {index + 1}" if name and name in header[:index] else name for index, name in enumerate(header)]

@@ -5,6 +5,10 @@ import gzip
 import numpy as np
 
 from spotsweep.data.sources.downloads import download
+from spotsweep.tasks.classification.task import Classification
+from spotsweep.tasks.targets import TargetSummary
+
+TEN_CLASSES = Classification(TargetSummary(classes=list("0123456789"), counts={}))
 
 
 def fashion_mnist():

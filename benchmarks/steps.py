@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision.transforms import InterpolationMode, v2
 
 import nets
-from fashion import fashion_mnist
+from fashion import TEN_CLASSES, fashion_mnist
 from spotsweep.spec.data_spec import DataSpec
 from spotsweep.spec.recipe import Recipe
 from spotsweep.spec.references import bundle_path
@@ -41,6 +41,7 @@ def ours(model, pixels, labels, device, folder):
     FolderStore(folder).put(bundle_path("nets.py:any"), Path(nets.__file__).read_bytes())
     channels, split = pixels.shape[3], Images(pixels, labels.astype(np.int64), device)
     context = TrainingContext(
+        TEN_CLASSES,
         DataSpec(channels, pixels.shape[1:3], 10, [0.3] * channels, [0.3] * channels),
         split,
         len(split),

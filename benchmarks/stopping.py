@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from fashion import fashion_mnist
+from fashion import TEN_CLASSES, fashion_mnist
 from spotsweep.spec.data_spec import DataSpec
 from spotsweep.spec.recipe import Recipe
 from spotsweep.spec.resolve import resolve
@@ -40,7 +40,9 @@ def record(count, wrong, epochs, sections, seed):
     rows = random.choice(len(IMAGES), count, replace=False)
     labels = np.where(random.random(count) < wrong, random.integers(10, size=count), LABELS[rows])
     images = Images(np.concatenate([IMAGES[rows], TEST_IMAGES]), np.concatenate([labels, TEST_LABELS]), device)
-    context = TrainingContext(DataSpec(1, (28, 28), 10, [0.29], [0.35]), images, count, None, Path(), Path())
+    context = TrainingContext(
+        TEN_CLASSES, DataSpec(1, (28, 28), 10, [0.29], [0.35]), images, count, None, Path(), Path()
+    )
     recipe = resolve(Recipe(**sections, train={"epochs": epochs, "patience": None}), count)
     run = Trainer(recipe, context, context.holdout, seed, lambda logits: curve.append(logits) or len(curve))
     while not run.done:

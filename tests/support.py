@@ -26,6 +26,8 @@ from spotsweep.spec.resolve import resolve
 from spotsweep.spec.spec import Spec
 from spotsweep.state.sweep import Sweep
 from spotsweep.store import FolderStore, copy_folder
+from spotsweep.tasks.classification.task import Classification
+from spotsweep.tasks.targets import TargetSummary
 from spotsweep.watchdog import Watchdog
 from spotsweep.worker.config import WorkerConfig
 
@@ -97,6 +99,10 @@ def write_photos(folder, classes=("ant", "bee"), count=10, start=0, size=(12, 12
         for seed in range(start, start + count):
             picture(kind, seed, size).save(Path(folder, name, f"{kind}-{seed}{suffix}"))
     return Path(folder)
+
+
+def classes_task(counts):
+    return Classification(TargetSummary(classes=list(map(str, range(len(counts)))), counts={"train": counts}))
 
 
 def resolved(**sections):

@@ -15,7 +15,7 @@ from spotsweep.training.context import TrainingContext
 from spotsweep.training.images import Images
 from spotsweep.training.probe import ProbeTrainer
 from spotsweep.training.trainer import Trainer
-from support import picture, resolved
+from support import classes_task, picture, resolved
 
 TIMM = "timm/test_resnet.r160_in1k"
 USER_CODE = """
@@ -86,11 +86,12 @@ def make_context(folder, device):
     return context_of(Images(pixels, labels, device), 21, DataSpec(3, (8, 12), 3, [0.3] * 3, [0.2] * 3), folder)
 
 
-def context_of(images, train_count, data_spec, folder):
+def context_of(images, train_count, data_spec, folder, task=None):
     def folds(count):
         return np.arange(len(images)) % count
 
-    return TrainingContext(data_spec, images, train_count, folds, Path(folder), Path(folder))
+    task = task or classes_task([1] * data_spec.classes)
+    return TrainingContext(task, data_spec, images, train_count, folds, Path(folder), Path(folder))
 
 
 def start(context, model, objective=None, **sections):

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from spotsweep.errors import BadInput
+from spotsweep.spec.load import as_assignments, as_plain
 from spotsweep.state.published import read_result
 from spotsweep.store import FolderStore
 from spotsweep_flows.backends.registry import BackendName, get_backend, open_sweep
-from spotsweep_flows.result import Address, Overrides, Result, as_assignments, as_plain
+from spotsweep_flows.result import Address, Overrides, Result
 
 
 def load(folder: Address, on: BackendName = "aws") -> Result:

@@ -1,6 +1,5 @@
 """Auditing the labels of a source, or of a sweep file's data."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,9 +14,10 @@ from spotsweep.audit.images import open_images
 from spotsweep.data.sources.detect import read_source
 from spotsweep.errors import BadInput
 from spotsweep.spec.backbones import STARTER_BACKBONES
-from spotsweep.spec.load import load, with_overrides
+from spotsweep.spec.load import as_assignments, load, with_overrides
 from spotsweep.spec.references import locate
 from spotsweep.spec.spec import Spec
+from spotsweep.tasks.registry import TASKS
 from spotsweep_flows.access.accounts import AwsAccount
 from spotsweep_flows.ui.console import progress_bar
 
@@ -29,8 +29,7 @@ def audit(data: str | PathLike[str], overrides: Mapping[str, Any] | None = None)
 
     `data` is a source of labelled images, or a sweep file. `overrides` sets keys of a sweep file, as `--set` does.
     """
-    assignments = [f"{key}={json.dumps(value, default=fspath)}" for key, value in (overrides or {}).items()]
-    with auditing(audit_spec(fspath(data), assignments)) as findings:
+    with auditing(audit_spec(fspath(data), as_assignments(overrides))) as findings:
         return findings.table
 
 
@@ -39,6 +38,11 @@ def auditing(spec: Spec) -> Iterator[Findings]:
     """Audit the data of a spec from `audit_spec`. The images' pixels can be read until the block ends."""
     config = spec.config
     listing = read_source(config.data, partial(AwsAccount().fetch, stack=config.cloud.stack))
+    if not TASKS[listing.task].is_auditable:
+        raise BadInput(
+            f"data.task: an audit needs one class for each image, and this data is for {listing.task}. "
+            "After a sweep, its predictions.csv shows where labels and predictions disagree."
+        )
     with ExitStack() as stack:
         with progress_bar("Decoding") as progress:
             source = stack.enter_context(open_images(listing, config.data, progress))

@@ -12,8 +12,7 @@ from spotsweep.errors import BadInput, SweepError
 from spotsweep.preflight.checks import dry_run_models, pretrained_weights, user_code
 from spotsweep.preflight.dry_run import Launcher, in_a_new_interpreter
 from spotsweep.preflight.warm_start import classes_file, with_architecture, with_normalisation
-from spotsweep.scoring.objective import Objective
-from spotsweep.spec.load import blaming, load, parse_yaml, with_changes
+from spotsweep.spec.load import as_spec, blaming, load, parse_yaml, with_changes
 from spotsweep.spec.references import absolute, locate
 from spotsweep.spec.resolve import DEFAULTS_VERSION
 from spotsweep.spec.spec import MACHINE_SETTINGS, TRAINING_SECTIONS, Spec, Tree
@@ -21,6 +20,7 @@ from spotsweep.state import keys
 from spotsweep.state.sweep import Sweep, holds_sweep
 from spotsweep.state.warm_start import WarmStart
 from spotsweep.store import FolderStore
+from spotsweep.tasks.registry import task_of
 from spotsweep_flows.access.accounts import Account
 from spotsweep_flows.earlier_sweeps import EarlierSweeps
 from spotsweep_flows.ui.console import progress_bar, warn
@@ -29,20 +29,23 @@ if TYPE_CHECKING:
     from spotsweep.data.listing import Listing
     from spotsweep.data.prepare import PreparedData
 
+DICT_PATH = Path("<dict>")  # It names settings that are in no file. Their paths start from the current folder.
 SPLIT_SETTINGS = {"val_fraction", "test_fraction", "split_seed", "group_by"}
 
 
 class Inputs:
     """Holds a checked sweep file. Its data is listed and prepared only when it is first needed."""
 
-    def __init__(self, path: Path, overrides: Sequence[str], account: Account, has_gpu: Callable[[], bool]) -> None:
-        """`has_gpu` says whether the workers will have one."""
-        self.path = path
+    def __init__(
+        self, given: Path | Tree, overrides: Sequence[str], account: Account, has_gpu: Callable[[], bool]
+    ) -> None:
+        """`given` is a sweep file, or its contents. `has_gpu` says whether the workers will have one."""
+        self.path = path = given if isinstance(given, Path) else DICT_PATH
         self._account = account
         self._has_gpu = has_gpu
         self._earlier_splits: dict[str, str] = {}
         self._weights: dict[str, bytes] = {}  # Pretrained ones, if they have been fetched already.
-        written = load(path, overrides)
+        written = load(given, overrides) if isinstance(given, Path) else as_spec(given, "sweep", overrides)
         with blaming(path):
             source = locate(written.config.data.source, path.parent)
             changes = {"data": {"source": source}, "search": {"storage": written.tree["search"]["storage"]}}
@@ -189,7 +192,7 @@ class Inputs:
                 stored=self._stored.manifest if self._stored else None,
                 earlier=start.splits if start.sweeps else None,
             )
-            Objective.of(self.spec.config, prepared.summary)  # This raises if the metric does not suit the data.
+            task_of(prepared.summary).objective(self.spec)  # This raises if a setting does not suit the data.
             check_folds(prepared.manifest, self.spec.config.search.folds or 1)
         prepared.summary.notes += start.notes
         if start.winner:

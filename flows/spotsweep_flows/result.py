@@ -1,6 +1,5 @@
 """A sweep that has run: its scores, its trials and its model."""
 
-import json
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from spotsweep.errors import BadInput
 from spotsweep.serving.classifier import Classifier
 from spotsweep.serving.inputs import Failures, ImageInput, as_inputs, refuse_none
 from spotsweep.serving.predict import load_classifier, predict_each
+from spotsweep.spec.load import as_assignments
 from spotsweep.state import keys
 from spotsweep.state.published import Files, read_model
 from spotsweep.state.result import SweepResult
@@ -33,23 +33,6 @@ if TYPE_CHECKING:
 
 Address = str | PathLike[str]
 Overrides = Mapping[str, Any] | None
-
-
-def as_plain(value: Any) -> Any:
-    """Return a value in JSON's types. Paths become text, and NumPy's numbers and arrays become Python's."""
-
-    def convert(other: Any) -> Any:
-        if isinstance(other, PathLike):
-            return fspath(other)
-        if isinstance(other, np.ndarray | np.generic):
-            return other.tolist()
-        raise BadInput(f"A sweep's settings cannot hold a {type(other).__name__}. Use text, numbers, lists and dicts.")
-
-    return json.loads(json.dumps(value, default=convert))
-
-
-def as_assignments(overrides: Overrides) -> list[str]:
-    return [f"{key}={json.dumps(as_plain(value))}" for key, value in (overrides or {}).items()]
 
 
 @dataclass(frozen=True, repr=False)

@@ -19,7 +19,7 @@ from spotsweep.spec.load import dump
 from spotsweep.spec.spec import Spec
 from spotsweep.state.sweep import save_files
 from spotsweep.store import FolderStore
-from spotsweep.training import feature_store, images, logistic
+from spotsweep.training import feature_store, images, linear
 from spotsweep.training.checkpoint import as_safetensors
 from spotsweep_flows import auditing
 from spotsweep_flows.commands.audit import audit
@@ -96,7 +96,7 @@ def test_a_group_cannot_vouch_for_its_own_labels(monkeypatch):
     """Each group's features are its own, and say nothing of the class. Only a leak could agree with every label."""
     groups = np.repeat(np.arange(40), 5)
     features = torch.randn(40, 64, generator=torch.Generator().manual_seed(0))[groups]
-    monkeypatch.setattr(logistic, "ENOUGH_HELD_OUT", 10)
+    monkeypatch.setattr(linear, "ENOUGH_HELD_OUT", 10)
 
     def agreement(groups_given):
         ranked = suspects.rank_labels(table_of(groups % 2, groups_given), features)

@@ -7,13 +7,12 @@ import pytest
 from safetensors.numpy import load_file
 from sklearn import metrics as reference
 from sklearn.datasets import load_digits
+from spotsweep.scoring.decision import fit_calibration
 
 from spotsweep.data.dataset import Manifest
 from spotsweep.data.folds import assign_folds, check_folds
 from spotsweep.errors import BadInput
 from spotsweep.evaluation.outputs import save_outputs
-from spotsweep.scoring.decision import fit_calibration
-from spotsweep.scoring.objective import Objective
 from spotsweep.state.claims import Claims
 from spotsweep.worker.runner import TrialRunner
 from support import begin, concluded, tiny, work
@@ -102,4 +101,4 @@ def test_uneven_classes_get_the_likeliest_class_and_are_ranked_by_macro_f1(tmp_p
     assert (result.metric, result.best.threshold) == ("macro_f1", 0.5)
     assert result.best.score == pytest.approx(reference.f1_score(labels, logits.argmax(1), average="macro"))
     assert b"As if the classes were equally common" in files["report.html"]
-    assert Objective.of(sweep.spec.config, sweep.metadata.data, defaults=1).metric == "balanced_accuracy"
+    assert sweep.task.objective(sweep.spec, defaults=1).metric == "balanced_accuracy"

@@ -10,12 +10,12 @@ from sklearn.calibration import calibration_curve
 
 from spotsweep.evaluation.verdict import verdict
 from spotsweep.scoring import metrics
-from spotsweep.scoring.decision import Scorer, fit_calibration, misses_allowed
 from spotsweep.scoring.intervals import bootstrap, class_intervals, mean_interval, wilson
 from spotsweep.scoring.objective import Objective
-from spotsweep.serving.classifier import calibrated, combine
+from spotsweep.scoring.rules import ClassRule
 from spotsweep.serving.csv import write_rows
-from support import resolved
+from spotsweep.tasks.classification.calibration import fit_calibration, misses_allowed, operating_point_bias
+from support import classes_task, resolved
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # scikit-learn, about absent classes.
 
@@ -74,7 +74,7 @@ def test_calibration_error_agrees_with_scikit_learn_and_scipy(outcome):
     expected = calibration_curve(right, confidence, n_bins=15, pos_label=True)
     np.testing.assert_allclose(metrics.reliability(labels, probabilities, positive)[:2], expected[::-1])
     gaps = stats.binned_statistic(confidence, confidence - right, "sum", bins=15, range=(0, 1)).statistic
-    assert metrics.ece(labels, probabilities, positive) == pytest.approx(np.abs(gaps).sum() / len(labels))
+    assert metrics.reliability(labels, probabilities, positive).error == pytest.approx(np.abs(gaps).sum() / len(labels))
 
 
 @given(outcomes(), st.integers(2, 5))
@@ -82,9 +82,10 @@ def test_a_bag_averages_probabilities_and_its_error_splits_exactly(outcome, coun
     labels, logits = outcome
     members = logits + np.random.default_rng(0).normal(size=(count, *logits.shape))
     probabilities = special.softmax(members, 2)
-    np.testing.assert_allclose(calibrated(combine(list(members)), [0], 1), probabilities.mean(0))
-    parts = metrics.bias_and_variance(labels, probabilities)
-    assert parts["members_brier"] == pytest.approx(parts["squared_bias"] + parts["variance"], abs=1e-12)
+    np.testing.assert_allclose(special.softmax(ClassRule.combine(list(members)), 1), probabilities.mean(0))
+    error, squared_bias, variance = metrics.bias_and_variance(probabilities, np.eye(logits.shape[1])[labels])
+    assert error == pytest.approx(np.mean([metrics.brier(labels, member) for member in probabilities]))
+    assert error == pytest.approx(squared_bias + variance, abs=1e-12)
 
 
 @given(st.integers(1, 500), st.floats(0, 1))
@@ -120,7 +121,7 @@ def test_the_temperature_and_the_offset_that_made_the_labels_are_found():
 
 def test_a_flawless_validation_split_does_not_make_the_model_certain():
     logits = np.tile([[2.0, 0], [0, 2.0]], (10, 1))
-    assert 0.9 < calibrated(logits, [0], fit_calibration(logits, np.tile([0, 1], 10))[0]).max() < 0.99
+    assert 0.9 < special.softmax(logits / fit_calibration(logits, np.tile([0, 1], 10))[0], 1).max() < 0.99
 
 
 def test_the_fewest_images_that_can_show_a_target():
@@ -131,9 +132,10 @@ def test_the_fewest_images_that_can_show_a_target():
 @pytest.mark.parametrize("target", [{"min_recall": 0.9}, {"max_fpr": 0.1}])
 def test_a_working_point_keeps_its_promise_95_times_in_100(images, target):
     labels, kept, random = np.repeat([0, 1], images), [], np.random.default_rng(0)
-    scorer = Scorer(Objective(metric="recall", positive=1, **target), [1, 1], "none", labels)
+    objective = Objective(metric="recall", positive=1, **target)
     for _ in range(4000):
-        bias = scorer.rule(np.stack([np.zeros(2 * images), random.normal(2 * labels)], 1)).bias
+        logits = np.stack([np.zeros(2 * images), random.normal(2 * labels)], 1)
+        bias = operating_point_bias(objective, logits, labels, for_selection=False)
         threshold = bias[0] - bias[1]
         kept.append(stats.norm.sf(threshold, 2) >= 0.9 if "min_recall" in target else stats.norm.sf(threshold) <= 0.1)
     assert 0.945 <= np.mean(kept) < 0.985
@@ -141,10 +143,11 @@ def test_a_working_point_keeps_its_promise_95_times_in_100(images, target):
 
 def test_the_promise_holds_for_the_best_of_many_equal_models():
     labels, kept, random = np.repeat([0, 1], 58), [], np.random.default_rng(0)
-    scorer = Scorer(Objective(metric="specificity", positive=1, min_recall=0.9), [1, 1], "none", labels)
+    objective, task = Objective(metric="specificity", positive=1, min_recall=0.9), classes_task([1, 1])
     for _ in range(400):
         models = np.stack([np.zeros((20, 116)), random.normal(2 * labels, size=(20, 116))], 2)
-        bias = scorer.rule(max(models, key=scorer.objective_value)).bias
+        best = max(models, key=lambda logits: task.objective_value(objective, logits, labels, "none"))
+        bias = task.fit_rule(objective, best, labels, "none", for_selection=False).bias
         kept.append(stats.norm.sf(-bias[1], 2) >= 0.9)
     assert np.mean(kept) >= 0.93  # 95%, less two standard errors of this simulation.
 

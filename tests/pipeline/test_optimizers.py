@@ -7,6 +7,7 @@ import torch
 from spotsweep.errors import BadInput
 from spotsweep.spec.data_spec import DataSpec
 from spotsweep.spec.recipe import Optimizer, Regularize
+from spotsweep.training.losses import LOSSES
 from spotsweep.training.network import Network
 from spotsweep.training.optimizers import build_optimizers, lr_factor
 from spotsweep.training.regularize import WeightRegularizer, summed_loss
@@ -162,4 +163,6 @@ def test_the_loss_smooths_mixes_and_weighs_its_targets():
     logits, labels, own, weights = torch.randn(4, 3), torch.tensor([0, 2, 1, 1]), torch.rand(4), torch.rand(4)
     targets = (0.9 * torch.eye(3)[labels] + 0.1 / 3) * weights[:, None]
     expected = -((own[:, None] * targets + (1 - own[:, None]) * targets.roll(1, 0)) * logits.log_softmax(1)).sum()
-    torch.testing.assert_close(summed_loss(logits, {"label": labels, "lam": own, "weight": weights}, 0.1), expected)
+    torch.testing.assert_close(
+        summed_loss(LOSSES["cross_entropy"], logits, {"label": labels, "lam": own, "weight": weights}, 0.1), expected
+    )

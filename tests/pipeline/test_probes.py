@@ -25,11 +25,12 @@ from spotsweep.spec.spec import Spec
 from spotsweep.state.claims import Claims
 from spotsweep.state.sweep import Sweep, save_files
 from spotsweep.store import FolderStore
-from spotsweep.training import logistic, model_loading
+from spotsweep.training import linear, model_loading
 from spotsweep.training.checkpoint import as_safetensors
 from spotsweep.training.device import claim_device
 from spotsweep.training.export import to_onnx
 from spotsweep.training.features import FeatureCache
+from spotsweep.training.losses import LOSSES
 from spotsweep.training.network import Network
 from spotsweep.training.optimizers import build_optimizers
 from spotsweep.training.trainer import predict
@@ -80,11 +81,15 @@ def blobs():
     return torch.tensor(features).float(), torch.tensor(labels)
 
 
+def of_classes(labels):
+    return linear.Targets(labels, torch.ones(len(labels)), 4, LOSSES["cross_entropy"])
+
+
 def test_the_solver_finds_what_scikit_learn_does(blobs, monkeypatch):
     features, labels = blobs
-    monkeypatch.setattr(logistic, "PENALTIES", [0.25])
-    monkeypatch.setattr(logistic, "TEMPERATURES", [1])
-    fit = logistic.fit_logistic(features, labels, torch.ones(4), torch.arange(200) % 5)
+    monkeypatch.setattr(linear, "PENALTIES", [0.25])
+    monkeypatch.setattr(linear, "TEMPERATURES", [1])
+    fit = linear.fit_linear(features, of_classes(labels), torch.arange(200) % 5)
     standardised = (features - features.mean(0)) / (features - features.mean(0)).std()
     expected = LogisticRegression(C=1 / (0.25 * 30)).fit(standardised, labels).predict_proba(standardised)
     assert (features @ fit.weight.T + fit.bias).softmax(1).numpy() == pytest.approx(expected, abs=0.01)
@@ -93,9 +98,7 @@ def test_the_solver_finds_what_scikit_learn_does(blobs, monkeypatch):
 def test_the_penalty_is_chosen_on_images_that_were_held_out(blobs):
     features, labels = blobs
     noise = torch.randn(200, 400, generator=torch.manual_seed(0))
-    informed, blind = (
-        logistic.fit_logistic(x, labels, torch.ones(4), torch.arange(200) % 5) for x in (features, noise)
-    )
+    informed, blind = (linear.fit_linear(x, of_classes(labels), torch.arange(200) % 5) for x in (features, noise))
     assert (informed.held_out_logits.argmax(1) == labels).float().mean() > 0.7
     assert (blind.held_out_logits.argmax(1) == labels).float().mean() < 0.35
     assert blind.held_out_logits.softmax(1).max() < 0.6

@@ -10,10 +10,11 @@ from spotsweep.data.dataset import Manifest
 from spotsweep.data.sources.detect import read_source
 from spotsweep.evaluation.comparison import Model, compare, task_difference, unseen_images
 from spotsweep.evaluation.outputs import save_outputs
+from spotsweep.scoring.rules import ClassRule
 from spotsweep.serving.predict import load_classifier
 from spotsweep.tracking.server import connect
 from spotsweep.tracking.tracker import Tracker
-from support import begin, tiny, work, write_photos
+from support import begin, classes_task, tiny, work, write_photos
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -69,7 +70,7 @@ def test_a_small_lead_leaves_the_champion_and_says_how_many_images_it_takes():
     write_photos("photos", count=30)
     promoted(*trained("photos", 1e-9, "close", test_fraction=0.07))
     said = promoted(*trained("photos", 0.01, "close", test_fraction=0.07))
-    assert re.search(r"to 1.0000 on 4 images .* 95% confidence .* about \d+ more images", said)
+    assert re.search(r"to 1 on 4 images .* 95% confidence .* about \d+ more images", said)
     assert champion("close") == 1
 
 
@@ -78,13 +79,14 @@ def test_an_image_that_has_changed_under_its_name_is_left_out():
     sweep = trained("photos", 0.01)[0]
     model, items = Model(load_classifier(sweep.store.root / "model"), sweep.manifest, "photos"), items_of(sweep)
     shutil.copy(Path("photos", sweep.manifest.names[0]), Path("photos", sweep.manifest.names[-1]))
-    comparison = compare(model, model, items, sweep.metadata.objective)
-    assert (comparison.test.images, comparison.missing, comparison.test.is_better) == (15, 1, False)
+    comparison = compare(model, model, items, sweep.task, sweep.metadata.objective)
+    assert (comparison.test.images, comparison.missing, comparison.test.lead.is_better) == (15, 1, False)
 
 
 class Knowing:
     def __init__(self, labels):
         self.classes = sorted(set(labels))
+        self.rule = ClassRule(self.classes, bias=0, offset=0)
 
 
 def model_of(labels, source="elsewhere", start=0):
@@ -109,7 +111,7 @@ MOSTLY_GOOD = "g" * 90 + "b" * 10
     ids=["grown", "corrected", "split", "turned over", "unrelated", "one class shared", "relabelled", "lost class"],
 )
 def test_what_counts_as_the_same_task(second, difference):
-    found = task_difference(replace(model_of(MOSTLY_GOOD), source="here"), second)
+    found = task_difference(replace(model_of(MOSTLY_GOOD), source="here"), second, classes_task([1]).knowing("gbc"))
     assert found is None if difference is None else difference in found
 
 

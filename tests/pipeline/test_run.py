@@ -1,5 +1,6 @@
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -201,7 +202,9 @@ def test_a_users_optimizer_trains_a_new_classifier_at_ten_times_the_rate(context
 @pytest.mark.parametrize("balance", ["oversample", "weights"])
 def test_balancing_evens_the_classes_out(context, balance):
     labels = np.repeat([0, 1, 2], [5000, 900, 100])
-    _, params = plan_epoch(Recipe(balance=balance), context.shape, labels, np.arange(6000), 0)
+    _, params = plan_epoch(
+        Recipe(balance=balance), replace(context, images=SimpleNamespace(labels=labels)), np.arange(6000), 0
+    )
     assert np.bincount(params["label"], params.get("weight")) == pytest.approx([2000] * 3, rel=0.06)
 
 

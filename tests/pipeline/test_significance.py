@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from spotsweep.scoring.significance import Predictions, gains, paired_test
+from spotsweep.tasks.classification.paired import Predictions, gains, lead, score
 
 METRICS = ["accuracy", "balanced_accuracy", "f1", "auc", "loss"]
 
@@ -25,7 +25,7 @@ def sample(random, images, prior=(0.5, 0.5), size=1, skill=(1.5, 1.5), scale=(1,
 
 
 def judged(metric, labels, groups, models):
-    return paired_test(metric, labels, groups, models, 1 if models[0].log_probabilities.shape[1] == 2 else None)
+    return lead(metric, labels, groups, models, 1 if models[0].log_probabilities.shape[1] == 2 else None)
 
 
 def promotion_rate(metric, tries, **settings):
@@ -42,10 +42,10 @@ def disagreeing(wins, losses, images):
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("prior", [(0.7, 0.3), (0.5, 0.3, 0.2)])
 def test_the_images_gains_add_up_to_the_difference_in_scores(metric, prior):
-    labels, groups, models = sample(np.random.default_rng(0), 60, prior, skill=(1, 2), scale=(1, 3), lean=(1, 0))
-    was, now = judged(metric, labels, groups, models).scores
-    lead = was - now if metric == "loss" else now - was
-    assert gains(metric, labels, *models, 1 if len(prior) == 2 else None).sum() == pytest.approx(lead)
+    labels, _, models = sample(np.random.default_rng(0), 60, prior, skill=(1, 2), scale=(1, 3), lean=(1, 0))
+    positive = 1 if len(prior) == 2 else None
+    was, now = (score(metric, labels, model, positive) for model in models)
+    assert gains(metric, labels, *models, positive).sum() == pytest.approx(was - now if metric == "loss" else now - was)
 
 
 @pytest.mark.parametrize(("wins", "losses"), [(1, 0), (4, 0), (5, 0), (7, 1), (6, 4), (0, 6)])

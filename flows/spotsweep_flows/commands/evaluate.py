@@ -8,12 +8,11 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from spotsweep.data.sources.predictions import is_scored
 from spotsweep.evaluation.predictions import full_paths, header, prediction_rows
 from spotsweep.formatting import counted, metric_name, score
 from spotsweep.serving.csv import write_rows
 from spotsweep.spec.references import locate
-from spotsweep.state import keys
-from spotsweep.state.published import OPENINGS
 from spotsweep.tasks.per_class import REPORTED_RATES
 from spotsweep_flows.access.output_file import writing
 from spotsweep_flows.api import load
@@ -44,7 +43,8 @@ def evaluate(
 ) -> None:
     result = load(folder, on)
     source = locate(data, Path.cwd())
-    with writing(out, [Path(source)], lambda file: None if force else _why_to_keep(file)) if out else nullcontext() as file:
+    output = writing(out, [Path(source)], lambda file: None if force else _why_to_keep(file)) if out else nullcontext()
+    with output as file:
         found = result.score_source(source, overrides)
         if file:
             manifest = found.manifest
@@ -61,9 +61,7 @@ def evaluate(
 
 
 def _why_to_keep(file: Path) -> str | None:
-    with file.open("rb") as contents:
-        is_ours = contents.readline().startswith(OPENINGS[keys.PREDICTIONS])
-    return None if is_ours else "exists, and is not as `evaluate` wrote it"
+    return None if is_scored(file) else "exists, and is not as `evaluate` wrote it"
 
 
 def _describe(scores: dict[str, Any], headline: list[str]) -> None:
@@ -104,7 +102,7 @@ def _caveats(scores: dict[str, Any]) -> Iterator[str]:
     if len(scores["skipped"]) > MAX_SKIPPED_SHOWN:
         yield f"Skipped {len(scores['skipped']) - MAX_SKIPPED_SHOWN:,} more; --json lists them all."
     if absent := scores["absent_classes"]:
-        yield f"The data has no image of {_some(absent)}. Recall and AUC are undefined there, and the means leave it out."
+        yield f"The data has no image of {_some(absent)}. Means of recall and AUC leave that out."
     if new := scores["new_classes"]:
         others = on_the_others(scores["known_classes"])
         yield f"The model does not know {_some(new)}. Those images count as mistakes. {others}"

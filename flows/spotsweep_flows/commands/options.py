@@ -15,3 +15,4 @@ Overrides = Annotated[tuple[str, ...], Parameter(name="--set", help="Override a 
 StackName = Annotated[str, Parameter(help="The CloudFormation stack.")]
 Region = Annotated[str | None, Parameter(help="The AWS region. By default, that of your AWS profile.")]
 Force = Annotated[bool, Parameter(help="Replace the file that -o names, whoever wrote it.")]
+AsJson = Annotated[bool, Parameter(name="--json", help="Print JSON.")]

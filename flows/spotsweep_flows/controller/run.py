@@ -79,10 +79,12 @@ def _begin(request: RunRequest, connection: Connection) -> Sweep:
         save_files(store, weights)
     git = git_state(inputs.path.parent)
     try:
-        sweep = Sweep.begin(store, inputs.spec, inputs.data, inputs.code, inputs.defaults_version, inputs.warm_start, git)
+        sweep = Sweep.begin(
+            store, inputs.spec, inputs.data, inputs.code, inputs.defaults_version, inputs.warm_start, git
+        )
     except BadInput as error:
         raise Refused(str(error)) from None
-    if warning := sweep.metadata.objective.too_few_images(sweep.metadata.data):
+    if warning := sweep.task.too_few_images(sweep.served_objective):
         say(warning)
     cancels.sync_marker()  # Only now, so that a run which is refused leaves a cancelled sweep cancelled.
     if note := describe_probes(sweep.spec):

@@ -10,6 +10,7 @@ from spotsweep.spec.spec import Spec
 from spotsweep.state.records import Trial
 from spotsweep.state.result import ScoresWithoutLeaks, Spending, SweepResult, Winner
 from spotsweep.state.sweep import Sweep
+from spotsweep.tasks.registry import TASKS, task_of
 from spotsweep_flows.ui.console import say, show, table
 
 MAX_CLASSES_SHOWN = 30
@@ -23,14 +24,11 @@ ENDINGS = {
 
 
 def describe_data(data: DataSummary, *, by_class: bool = False) -> None:
-    totals = ", ".join(f"{sum(counts):,} {split}" for split, counts in data.counts.items())
+    totals = ", ".join(f"{size:,} {split}" for split, size in data.sizes.items())
     kind = "grey" if data.channels == 1 else "colour"
-    say(f"{len(data.classes)} classes; {totals} images at {data.size[0]}x{data.size[1]}, {kind}.")
-    if by_class:
+    say(f"{task_of(data).describe()}; {totals} images at {data.size[0]}x{data.size[1]}, {kind}.")
+    if by_class and data.classes:
         show(_class_table(data))
-    if data.is_imbalanced:
-        ratio = max(data.counts["train"]) / min(data.counts["train"])
-        say(f"The largest class has {ratio:.0f} times the images of the smallest.")
     for note in data.notes:
         say(note)
     for name, reason in data.skipped[:MAX_SKIPPED_SHOWN]:
@@ -100,9 +98,9 @@ def _seconds_left(sweep: Sweep, trials: dict[int, Trial], unfinished: list[int])
     return epochs_left * seconds_spent / epochs_done / workers
 
 
-def _test_scores(winner: Winner | ScoresWithoutLeaks, metric: str) -> str:
+def _test_scores(winner: Winner | ScoresWithoutLeaks, result: SweepResult) -> str:
     scores = []
-    for name in dict.fromkeys(["accuracy", metric]):
+    for name in dict.fromkeys([*TASKS[result.task].headline, result.metric]):
         if winner.test.get(name) is not None and name in winner.intervals:
             low, high = winner.intervals[name]
             scores.append(f"{name} {winner.test[name]:.4f} (95% interval {low:.4f} to {high:.4f})")
@@ -110,10 +108,10 @@ def _test_scores(winner: Winner | ScoresWithoutLeaks, metric: str) -> str:
 
 
 def test_lines(winner: Winner, result: SweepResult) -> Iterator[str]:
-    yield f"Test {_test_scores(winner, result.metric)}."
+    yield f"Test {_test_scores(winner, result)}."
     if winner.without_leaks:
         leaks = counted(result.data.leaks["test"], "leaked test image")
-        yield f"Without the {leaks}: {_test_scores(winner.without_leaks, result.metric)}."
+        yield f"Without the {leaks}: {_test_scores(winner.without_leaks, result)}."
     elif "test" in result.data.leaks:
         yield "Every test image has a near-copy, or an image of its group, in train or val, so that may be too high."
 

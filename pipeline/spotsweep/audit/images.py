@@ -8,7 +8,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from spotsweep.data.class_counts import refuse_too_many
+from spotsweep.data.checks import refuse_too_many
 from spotsweep.data.decode import with_channels
 from spotsweep.data.decoded import DecodedCache, DecodedImage, Failures, ProgressCallback
 from spotsweep.data.duplicates import find_copies

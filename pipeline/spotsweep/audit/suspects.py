@@ -10,7 +10,8 @@ from spotsweep.data.dataset import Manifest
 from spotsweep.data.folds import assign_folds
 from spotsweep.errors import BadInput
 from spotsweep.training.epoch import balancing_weights
-from spotsweep.training.logistic import fit_logistic
+from spotsweep.training.linear import Targets, fit_linear
+from spotsweep.training.losses import LOSSES
 from spotsweep.training.probe import MAX_VALUES
 
 FOLDS = 5
@@ -64,14 +65,9 @@ def _out_of_fold(features: Tensor, labels: np.ndarray, groups: np.ndarray, class
     """Return each image's class probabilities, from a linear probe that has seen no image of its group."""
     most_rows = MAX_VALUES // max(features.shape[1], FOLDS * classes)
     rows = _sample(labels, groups, most_rows)
-    class_weights = np.sqrt(balancing_weights(labels[rows], classes))
-    fit = fit_logistic(
-        features[rows],
-        torch.from_numpy(labels[rows]),
-        torch.tensor(class_weights).float(),
-        torch.from_numpy(_folds(labels[rows], groups[rows])),
-        every_fold=True,
-    )
+    weights = np.sqrt(balancing_weights(labels[rows], classes))[labels[rows]]
+    targets = Targets(torch.from_numpy(labels[rows]), torch.tensor(weights).float(), classes, LOSSES["cross_entropy"])
+    fit = fit_linear(features[rows], targets, torch.from_numpy(_folds(labels[rows], groups[rows])), every_fold=True)
     logits = F.linear(features, fit.weight, fit.bias)  # These are out of fold for the rows outside the sample.
     logits[rows] = fit.held_out_logits
     return logits.double().softmax(1).numpy()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from spotsweep.data.decoded import DecodedImage
 from spotsweep.data.listing import IMAGE_SUFFIXES
+from spotsweep.tasks.base import Strata
 
 MOST_COPIES = 100  # More files than this share a prefix, and not an original.
 MOST_NUMBERED = 5  # Renaming a whole folder in Windows also gives `x (1)`, `x (2)` and so on.
@@ -40,11 +41,13 @@ class Name(NamedTuple):
     is_numbered: bool
 
 
-def find_named_copies(images: list[DecodedImage]) -> list[list[DecodedImage]]:
+def find_named_copies(images: list[DecodedImage], strata: Strata) -> list[list[DecodedImage]]:
     """Return the sets of files that are named after one image, with that image if it is there."""
     named = [(image, _parse(image.item.name)) for image in images if image.item.name.lower().endswith(SUFFIXES)]
     copied = {name.stem for _, name in named if name.is_marked}
-    class_sizes = Counter(image.item.label for image, _ in named)
+    labels = [image.item.label for image, _ in named]
+    stratum_of = dict(zip(labels, strata(labels), strict=True))
+    class_sizes = Counter(map(stratum_of.get, labels))
     # Classes often number their files alike, so a name means one image only within a class.
     namesakes = defaultdict(list)
     for image, name in named:
@@ -52,7 +55,7 @@ def find_named_copies(images: list[DecodedImage]) -> list[list[DecodedImage]]:
             namesakes[image.item.label, name.stem].append((image, name))
     found = []
     for (label, _), files in namesakes.items():
-        found += [_copies_among(family, class_sizes[label]) for family in _by_original(files)]
+        found += [_copies_among(family, class_sizes[stratum_of[label]]) for family in _by_original(files)]
     return [copies for copies in found if 1 < len(copies) <= MOST_COPIES]
 
 

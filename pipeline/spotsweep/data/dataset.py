@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import BaseModel, Field
 
 from spotsweep.spec.data_spec import DataSpec
+from spotsweep.tasks.targets import TargetSummary
 
 if TYPE_CHECKING:
     import numpy as np
 
 SPLITS = ("train", "val", "test")
-IMBALANCED = 3  # The ratio of the largest class to the smallest.
 
 
 class SkippedFile(BaseModel):
@@ -31,12 +31,10 @@ class DataCounts(BaseModel):
     leaks: dict[str, int] = Field(default={}, exclude_if=lambda leaks: not leaks)
 
 
-class DataSummary(BaseModel):
+class DataSummary(TargetSummary):
     """What is known of prepared data without its arrays. A sweep stores it in sweep.json."""
 
     hash: str  # Of the pixels, labels, groups and splits.
-    classes: list[str]
-    counts: dict[str, list[int]]  # For each split, by class.
     size: tuple[int, int]
     channels: int
     fit: str
@@ -45,25 +43,20 @@ class DataSummary(BaseModel):
     grouped: bool
     skipped: list[tuple[str, str]]
     notes: list[str]
-    leaks: dict[str, int] = {}  # How many images `Manifest.leaks` finds, for each held-out split that has any.
+    leaks: dict[str, int] = Field(default={})  # How many `Manifest.leaks` finds, for each split that has any.
     pixel_range: tuple[float, float] | None = None  # The values of deep pixels that become black and white.
 
     @property
-    def is_imbalanced(self) -> bool:
-        return max(self.counts["train"]) >= IMBALANCED * min(self.counts["train"])
-
-    @property
     def shape(self) -> DataSpec:
-        return DataSpec(self.channels, self.size, len(self.classes), self.mean, self.std)
+        return DataSpec(self.channels, self.size, len(self.outputs), self.mean, self.std)
 
     def rows(self, split: str) -> slice:
-        start = sum(sum(self.counts[earlier]) for earlier in SPLITS[: SPLITS.index(split)])
-        return slice(start, start + sum(self.counts[split]))
+        start = sum(self.sizes[earlier] for earlier in SPLITS[: SPLITS.index(split)])
+        return slice(start, start + self.sizes[split])
 
     def totals(self) -> DataCounts:
         skipped = [SkippedFile(path=path, reason=reason) for path, reason in self.skipped]
-        sizes = {split: sum(self.counts[split]) for split in SPLITS}
-        return DataCounts(**sizes, skipped=skipped, hash=self.hash, leaks=self.leaks)
+        return DataCounts(**self.sizes, skipped=skipped, hash=self.hash, leaks=self.leaks)
 
 
 class Manifest(BaseModel):

@@ -4,22 +4,24 @@ from collections import Counter, defaultdict
 
 from spotsweep.data.dataset import Manifest
 from spotsweep.errors import BadInput
+from spotsweep.tasks.base import Strata
 
 
-def assign_folds(manifest: Manifest, count: int) -> list[int]:
+def assign_folds(manifest: Manifest, count: int, strata: Strata = list) -> list[int]:
     """Return the fold of each row that is not a test image. Folds are stratified, and keep each group whole."""
     units = _units(manifest)
-    class_sizes = Counter(manifest.labels[row] for rows in units for row in rows)
+    labels = strata(manifest.labels[: sum(map(len, units))])
+    class_sizes = Counter(labels)
     fold_sizes = [0] * count
     by_class: dict[str, list[int]] = defaultdict(lambda: [0] * count)
     folds = [0] * class_sizes.total()
     for rows in units:
-        rarest = min((manifest.labels[row] for row in rows), key=lambda label: (class_sizes[label], label))
+        rarest = min((labels[row] for row in rows), key=lambda label: (class_sizes[label], label))
         _, _, fold = min(zip(by_class[rarest], fold_sizes, range(count), strict=True))
         for row in rows:
             folds[row] = fold
             fold_sizes[fold] += 1
-            by_class[manifest.labels[row]][fold] += 1
+            by_class[labels[row]][fold] += 1
     return folds
 
 

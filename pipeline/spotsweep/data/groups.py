@@ -6,9 +6,10 @@ import numpy as np
 
 from spotsweep.data.copy_names import find_named_copies
 from spotsweep.data.dataset import Manifest
-from spotsweep.data.decoded import DecodedCache, DecodedImage
-from spotsweep.data.near_copies import find_near_copies
+from spotsweep.data.decoded import DecodedImage
+from spotsweep.data.near_copies import HasThumbnails, find_near_copies
 from spotsweep.formatting import counted
+from spotsweep.tasks.base import Strata
 
 # Near-copies may join a tenth of the units into one group, within these bounds. More are a chain of similar images.
 LARGEST_SHARE = 0.1
@@ -18,7 +19,7 @@ MUCH_CLOSER = 0.25  # As a share of the median distance.
 Unit = tuple[bool, str]  # Whether it is not a group of the source, and its name. The least unit names a group.
 
 
-def assign_groups(images: list[DecodedImage], cache: DecodedCache) -> list[str]:
+def assign_groups(images: list[DecodedImage], cache: HasThumbnails, strata: Strata = list) -> list[str]:
     """Set each image's `group`, and return notes on the near-copies.
 
     An image's unit is its group in the source, or else the copies that are named after it, or else itself. Pairs of
@@ -28,7 +29,7 @@ def assign_groups(images: list[DecodedImage], cache: DecodedCache) -> list[str]:
     distinct = [by_key[key] for key in sorted(by_key)]  # In an order that depends on no name.
     if not distinct:
         return []
-    originals = _named_originals(images)
+    originals = _named_originals(images, strata)
 
     def unit_of(image: DecodedImage) -> Unit:
         return (False, image.item.group) if image.item.group else (True, originals.get(image.key, image.key))
@@ -50,10 +51,10 @@ def assign_groups(images: list[DecodedImage], cache: DecodedCache) -> list[str]:
     return _notes([by_key[key] for key in grouped], [by_key[key] for key in ungrouped])
 
 
-def _named_originals(images: list[DecodedImage]) -> dict[str, str]:
+def _named_originals(images: list[DecodedImage], strata: Strata) -> dict[str, str]:
     """Map the key of each named copy to the least key among its fellow copies."""
     originals: dict[str, str] = {}
-    for copies in find_named_copies([image for image in images if not image.item.group]):
+    for copies in find_named_copies([image for image in images if not image.item.group], strata):
         keys = {image.key for image in copies}
         if len(keys) > 1:
             least = min(keys)

@@ -6,11 +6,12 @@ As in a perceptual hash, a thumbnail is described by its lowest cosine frequenci
 
 from collections import defaultdict
 from functools import cache
+from typing import Protocol
 
 import numpy as np
 from PIL import Image
 
-from spotsweep.data.decoded import DecodedCache, DecodedImage
+from spotsweep.data.decoded import DecodedImage
 from spotsweep.data.thumbnails import SIDE
 
 FREQUENCIES = 12  # Along each side.
@@ -34,7 +35,11 @@ MOST_BRIGHTENING = 64  # Grey levels, on average.
 CLIPPED = 250  # Brightening may have clipped a pixel that is above this.
 
 
-def find_near_copies(images: list[DecodedImage], decoded: DecodedCache) -> tuple[np.ndarray, np.ndarray]:
+class HasThumbnails(Protocol):
+    def thumbnails(self, images: list[DecodedImage]) -> list[np.ndarray]: ...
+
+
+def find_near_copies(images: list[DecodedImage], decoded: HasThumbnails) -> tuple[np.ndarray, np.ndarray]:
     """Return pairs of indices, and the cosine distance of each.
 
     There are enough pairs to connect each image with its near-copies, and at most a few for each image.
@@ -117,7 +122,7 @@ def _nearest_in_blocks(vectors: np.ndarray, order: np.ndarray) -> np.ndarray:
     return np.concatenate(pairs)
 
 
-def _match(first: DecodedImage, second: DecodedImage, decoded: DecodedCache) -> bool:
+def _match(first: DecodedImage, second: DecodedImage, decoded: HasThumbnails) -> bool:
     """Whether the two thumbnails differ by no more than brightness, contrast and what compression leaves."""
     thumbnails = decoded.thumbnails([first, second])
     short_side = min(first.short_side, second.short_side)

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from spotsweep.data.class_counts import refuse_too_many
+from spotsweep.data.checks import refuse_too_many
 from spotsweep.data.dataset import DataSummary, Manifest
 from spotsweep.data.decode import with_channels
 from spotsweep.data.decoded import DecodedCache, DecodedImage, Failures, ProgressCallback
 from spotsweep.data.duplicates import find_copies
 from spotsweep.data.earlier import EarlierSplits, least_held_out
 from spotsweep.data.groups import assign_groups
-from spotsweep.data.listing import Item, Listing
+from spotsweep.data.listing import Listing
+from spotsweep.tasks.registry import TASKS
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,9 @@ class ListedSource:
 class DecodedSource:
     """These are the readable images of a source, at a model's size."""
 
-    def __init__(self, source: ListedSource, cache: DecodedCache, data: DataSummary, progress: ProgressCallback) -> None:
+    def __init__(
+        self, source: ListedSource, cache: DecodedCache, data: DataSummary, progress: ProgressCallback
+    ) -> None:
         self.cache = cache
         self._channels = data.channels
         images, undecoded = cache.decode(source.listing.items, progress)
@@ -40,7 +43,11 @@ class DecodedSource:
 
 @contextmanager
 def decoded_against(
-    source: ListedSource, data: DataSummary, seen: EarlierSplits, list_own: Callable[[], ListedSource | None], progress: ProgressCallback
+    source: ListedSource,
+    data: DataSummary,
+    seen: EarlierSplits,
+    list_own: Callable[[], ListedSource | None],
+    progress: ProgressCallback,
 ) -> Iterator[tuple[DecodedSource, Manifest]]:
     """Yield a source's images, and a manifest that puts each in the split where the sweep has `seen` it, or in test.
 
@@ -59,7 +66,7 @@ def decoded_against(
         own = list_own() if has_unknown else None
         sources = [decoded, decode(own)] if own else [decoded]
         images = [image for each_source in sources for image in each_source.images]
-        assign_groups(images, _Thumbnails(sources))
+        assign_groups(images, _Thumbnails(sources), TASKS[data.task].strata)
         yield decoded, _manifest(decoded.images, _seen_splits(images, seen))
 
 
@@ -70,7 +77,7 @@ class _Thumbnails:
         self._caches = {id(image): source.cache for source in sources for image in source.images}
 
     def thumbnails(self, images: list[DecodedImage]) -> list[np.ndarray]:
-        found = {}
+        found: dict[int, np.ndarray] = {}
         for cache in {self._caches[id(image)] for image in images}:
             own = [image for image in images if self._caches[id(image)] is cache]
             found.update(zip(map(id, own), cache.thumbnails(own), strict=True))

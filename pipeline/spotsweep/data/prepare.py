@@ -10,8 +10,8 @@ import numpy as np
 from pydantic import BaseModel
 
 from spotsweep.data.cache import get_or_create, pin, read_cached, write_cached
-from spotsweep.data.class_counts import count_classes, notes_on, refuse_too_many
-from spotsweep.data.dataset import Dataset, DataSummary, Manifest
+from spotsweep.data.checks import notes_on_size, refuse_empty_splits, refuse_too_many
+from spotsweep.data.dataset import SPLITS, Dataset, DataSummary, Manifest
 from spotsweep.data.decode import PixelRange, Unreadable, open_image, with_channels
 from spotsweep.data.decoded import FORMAT, DecodedCache, DecodedImage, ProgressCallback
 from spotsweep.data.duplicates import find_copies
@@ -25,6 +25,9 @@ from spotsweep.data.stored import read_in_eight_bits, restore_splits, with_deep_
 from spotsweep.filesystem import home
 from spotsweep.hashing import digest
 from spotsweep.spec.config import Data
+from spotsweep.tasks.base import Task
+from spotsweep.tasks.registry import TASKS, task_of
+from spotsweep.tasks.targets import LabelsBySplit
 
 SCRATCH_SIDE = 64
 PRETRAINED_SIDE = 224
@@ -81,6 +84,7 @@ def prepare(
 
     Images keep the splits that they were `placed` in or had in `earlier` sweeps, and a `stored` sweep keeps its rows.
     """
+    data = data.model_copy(update={"task": listing.task})
     if stored and not stored.pixel_range:
         read_in_eight_bits(listing.items)
     items = [(item.fingerprint, item.name, item.label, item.split, item.group) for item in listing.items]
@@ -131,7 +135,7 @@ def _choose_rows(
 ) -> Rows:
     """Return a stored sweep's rows if its data is unchanged. Otherwise group, split and scale the images."""
     find_copies(images, cache)
-    notes = assign_groups(images, cache)
+    notes = assign_groups(images, cache, TASKS[str(data.task)].strata)
     placed = with_deep_arrays(placed, images)
     if earlier:
         earlier = earlier.model_copy(update={"images": with_deep_arrays(earlier.images, images)})
@@ -156,22 +160,26 @@ def _store_rows(
     rows: Rows, listing: Listing, cache: DecodedCache, original: tuple[int, int]
 ) -> tuple[DataSummary, Manifest]:
     """Write the rows' arrays to the cache, and describe them."""
-    classes, counts = count_classes(rows.images, listing.class_order)
+    manifest = rows.manifest()
+    task = _task_of(manifest, listing)
+    targets = task.summary
     labelled = [(image.resized_hash, image.item.label) for image in rows.images]
-    contents = digest(cache.size, cache.fit, classes, counts, rows.groups, labelled)
+    contents = digest(cache.size, cache.fit, targets.classes, targets.counts, rows.groups, labelled)
     if rows.pixel_range:
         contents = digest(contents, rows.pixel_range)
-    write = partial(_write_arrays, rows.images, classes, cache)
+    if later_fields := targets.model_dump(
+        include={"task", "scale"}, exclude_defaults=True
+    ):  # Earlier hashes lack them.
+        contents = digest(contents, later_fields, targets.sizes)
+    write = partial(_write_arrays, rows.images, task, cache)
     folder = get_or_create(home("cache", "data") / contents, write, room=ARRAYS_KEPT)
     pixels = np.load(folder / "images.npy", mmap_mode="r")
-    mean, std = _moments(pixels[: sum(counts["train"])])
-    manifest = rows.manifest()
+    mean, std = _moments(pixels[: targets.sizes["train"]])
     leaks = {split: found for split in ("val", "test") if (found := manifest.leaks(split))}
     notes = listing.notes + rows.notes + notes_on_leaks(leaks, manifest) + notes_on_range(rows.pixel_range)
     summary = DataSummary(
+        **dict(targets),
         hash=contents,
-        classes=classes,
-        counts=counts,
         size=cache.size,
         channels=pixels.shape[3],
         fit=cache.fit,
@@ -179,11 +187,20 @@ def _store_rows(
         std=std,
         grouped=any(rows.groups),
         skipped=sorted(listing.unreadable + rows.unreadable + rows.dropped),
-        notes=notes + notes_on(original, cache.size, classes, counts),
+        notes=notes + notes_on_size(original, cache.size) + task.notes(),
         leaks={split: len(found) for split, found in leaks.items()},
         pixel_range=rows.pixel_range,
     )
     return summary, manifest
+
+
+def _task_of(manifest: Manifest, listing: Listing) -> Task:
+    labels: LabelsBySplit = {split: [] for split in SPLITS}
+    for label, split in zip(manifest.labels, manifest.splits, strict=True):
+        labels[split].append(label)
+    targets = TASKS[listing.task].summarise(labels, listing.class_order)
+    refuse_empty_splits(targets.sizes)
+    return task_of(targets)
 
 
 def typical_size(items: list[Item]) -> tuple[int, int]:
@@ -204,15 +221,14 @@ def _image_size(asked: int | tuple[int, int] | None, original: tuple[int, int], 
     return (asked, asked) if isinstance(asked, int) else asked
 
 
-def _write_arrays(images: list[DecodedImage], classes: list[str], cache: DecodedCache, folder: Path) -> None:
+def _write_arrays(images: list[DecodedImage], task: Task, cache: DecodedCache, folder: Path) -> None:
     channels = max(image.channels for image in images)
-    numbers = {label: number for number, label in enumerate(classes)}
     header = {"descr": "|u1", "fortran_order": False, "shape": (len(images), *cache.size, channels)}
     # Written as a stream: a full disk then raises, where a memory map would kill the process.
     with (folder / "images.npy").open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
         file.writelines(with_channels(cache.pixels(image), channels).tobytes() for image in images)
-    np.save(folder / "labels.npy", np.array([numbers[image.item.label] for image in images], np.int64))
+    np.save(folder / "labels.npy", task.encode([image.item.label for image in images]))
 
 
 def _moments(pixels: np.ndarray) -> tuple[list[float], list[float]]:

@@ -9,6 +9,8 @@ from spotsweep.data.decoded import DecodedImage
 from spotsweep.data.earlier import EarlierSplits, least_held_out
 from spotsweep.data.earlier_images import earlier_split_by_key
 from spotsweep.spec.config import Data
+from spotsweep.tasks.base import Strata
+from spotsweep.tasks.registry import TASKS
 
 Dropped = list[tuple[str, str]]  # Names, with reasons.
 RANK = {None: 0, "train": 1, "val": 2, "test": 3}
@@ -40,7 +42,7 @@ def make_splits(
     images = _without_copies(images, named, dropped)
     if data.group_by:  # Only groups that the user asked for may cost images. Others are counted as leaks.
         images = _keep_most_held_out(images, _source_unit, "shares its group with", dropped)
-    _carve(images, carved, data.split_seed)
+    _carve(images, carved, data.split_seed, TASKS[str(data.task)].strata)
     return images, dropped
 
 
@@ -149,29 +151,31 @@ def _without_copies(images: list[DecodedImage], named: set[str | None], dropped:
     return kept
 
 
-def _carve(images: list[DecodedImage], fractions: dict[str, float], seed: int) -> None:
-    """Place what is unplaced: each class fills its share of test, then of val, and the rest trains."""
+def _carve(images: list[DecodedImage], fractions: dict[str, float], seed: int, strata: Strata) -> None:
+    """Place what is unplaced: each stratum fills its share of test, then of val, and the rest trains."""
     pool = [image for image in images if image.item.split in (None, "train", *fractions)]
     _follow_placed(pool)
-    sizes = Counter(image.item.label for image in pool)
-    have = Counter((image.item.split, image.item.label) for image in pool)
+    labels = [image.item.label for image in pool]
+    stratum_of = dict(zip(labels, strata(labels), strict=True))
+    sizes = Counter(stratum_of[label] for label in labels)
+    have = Counter((image.item.split, stratum_of[image.item.label]) for image in pool)
     new = sorted(
         _sets([image for image in pool if image.item.split is None], _unit),
         key=lambda unit: hashlib.sha256(f"{seed} {_unit(unit[0])}".encode()).digest(),
     )
     for unit in new:
-        labels = [image.item.label for image in unit]
-        rarest = _rarest_class(unit, sizes) if len(unit) > 1 else labels[0]
+        own = [stratum_of[image.item.label] for image in unit]
+        rarest = _rarest_stratum(unit, own, sizes) if len(unit) > 1 else own[0]
         split = "train"
-        if all(have["train", label] for label in labels):  # Each class trains before any of it is held out.
+        if all(have["train", stratum] for stratum in own):  # Each stratum trains before any of it is held out.
             for name, fraction in fractions.items():
                 held = have[name, rarest]
-                if not held or held + labels.count(rarest) / 2 <= fraction * sizes[rarest]:
+                if not held or held + own.count(rarest) / 2 <= fraction * sizes[rarest]:
                     split = name
                     break
         for image in unit:
             image.item.split = split
-            have[split, image.item.label] += 1
+            have[split, stratum_of[image.item.label]] += 1
 
 
 def _follow_placed(images: list[DecodedImage]) -> None:
@@ -182,10 +186,10 @@ def _follow_placed(images: list[DecodedImage]) -> None:
             image.item.split = image.item.split or split
 
 
-def _rarest_class(unit: list[DecodedImage], sizes: Counter[str]) -> str:
+def _rarest_stratum(unit: list[DecodedImage], strata: list[str], sizes: Counter[str]) -> str:
     """Among near-copies the pixels break a tie, so that the spelling of their labels does not matter."""
 
-    def rarity(image: DecodedImage) -> tuple[int, str]:
-        return sizes[image.item.label], image.item.label if image.item.group else image.key
+    def rarity(index: int) -> tuple[int, str]:
+        return sizes[strata[index]], strata[index] if unit[index].item.group else unit[index].key
 
-    return min(unit, key=rarity).item.label
+    return strata[min(range(len(unit)), key=rarity)]

@@ -1,7 +1,5 @@
 """A paired comparison of two finished models, on images that neither was trained or chosen on."""
 
-from spotsweep.errors import BadInput
-from spotsweep.evaluation.json_values import jsonable
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import asdict, dataclass
@@ -12,6 +10,8 @@ import numpy as np
 
 from spotsweep.data.dataset import Manifest
 from spotsweep.data.listing import Item
+from spotsweep.errors import BadInput
+from spotsweep.evaluation.json_values import jsonable
 from spotsweep.formatting import counted
 from spotsweep.hashing import image_hash
 from spotsweep.scoring.objective import Objective
@@ -56,7 +56,9 @@ class PairedTest:
         undecided = f"{scores}, which shows no difference {level} (p = {min(lead.p_better, lead.p_worse):.2g})."
         if lead.more_images is None:
             return f"{undecided} It takes at least {FEWEST_WINS} more images, on which the models differ, to settle it."
-        return f"{undecided} If that gap holds, about {lead.more_images:,} more images in the test split would settle it."
+        return (
+            f"{undecided} If that gap holds, about {lead.more_images:,} more images in the test split would settle it."
+        )
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,5 @@
 """How good the winner is, from the outputs that the finals saved. Every choice is made on validation."""
 
-from spotsweep.evaluation.predictions import full_paths
-from spotsweep.evaluation.verdict import Verdict, verdict
-from spotsweep.evaluation.json_values import subset_scores
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,8 +8,11 @@ import numpy as np
 from safetensors.numpy import load
 
 from spotsweep.data.dataset import SPLITS
+from spotsweep.evaluation.json_values import subset_scores
+from spotsweep.evaluation.predictions import full_paths
 from spotsweep.evaluation.runners_up import RunnerUp, compare_leaders
 from spotsweep.evaluation.selection import Outcomes
+from spotsweep.evaluation.verdict import Verdict, verdict
 from spotsweep.scoring import metrics
 from spotsweep.scoring.rules import Rule
 from spotsweep.state import keys

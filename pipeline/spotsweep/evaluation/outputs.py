@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from spotsweep.evaluation.evaluate import Evaluation
-from spotsweep.evaluation.report import render_report
-from spotsweep.evaluation.selection import ended_finals, export_error, outcomes_to_publish
 from spotsweep.evaluation import predictions
+from spotsweep.evaluation.evaluate import Evaluation
 from spotsweep.evaluation.json_values import jsonable
 from spotsweep.evaluation.next_sweep import next_sweep
+from spotsweep.evaluation.report import render_report
+from spotsweep.evaluation.selection import ended_finals, export_error, outcomes_to_publish
 from spotsweep.evaluation.templating import render
 from spotsweep.serving.csv import as_csv
 from spotsweep.spec.load import dump
@@ -156,7 +156,7 @@ def _winner(evaluation: Evaluation) -> Winner:
         score=trial.score,
         test=jsonable(evaluation.test.by_metric),
         intervals=jsonable(evaluation.test.intervals),
-        without_leaks=evaluation.without_leaks and ScoresWithoutLeaks(**evaluation.without_leaks),
+        without_leaks=ScoresWithoutLeaks(**evaluation.without_leaks) if evaluation.without_leaks else None,
         members=len(evaluation.served),
         bias_and_variance=jsonable(evaluation.bias_and_variance),
         curvature=jsonable(evaluation.winner.outcome.curvature),
@@ -186,6 +186,7 @@ def _best_yaml(sweep: Sweep, winner: Trial) -> str:
     tree = config.model_dump(mode="json", include={"seed", "data", "evaluate", "cloud"})
     # The winner's best epoch was chosen at the search's operating point.
     tree["evaluate"] |= sweep.metadata.objective.model_dump(include={"max_fpr", "min_recall"})
+    tree["data"]["task"] = sweep.task.name
     tree["data"]["balance"] = recipe.pop("balance")
     tree["data"]["image_size"] = list(sweep.metadata.data.size)
     objective = sweep.metadata.objective

@@ -34,8 +34,8 @@ def curve_colours(scores: PerClassScores) -> dict[int, str]:
 def operating_points(axes: Axes, scores: PerClassScores, kind: str) -> None:
     """Plot each class's `roc` or `precision-recall` curve, with a dot where the served model operates."""
     colours = curve_colours(scores)
-    defined = np.flatnonzero(~np.isnan(scores.aucs)) if scores.objective.positive is None else []
-    others = [label for label in defined if label not in colours]
+    defined = np.flatnonzero(~np.isnan(scores.aucs)).tolist()
+    others = [label for label in defined if label not in colours and scores.objective.positive is None]
     for label in [*others[:: len(others) // MAX_CURVES + 1], *reversed(colours)]:
         if kind == "roc":
             x, y, _ = roc_curve(scores.is_of(label), scores.rankings[:, label])

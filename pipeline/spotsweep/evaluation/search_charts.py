@@ -93,7 +93,7 @@ def _name_columns(axes: Axes, names: list[str]) -> None:
     width = AXIS_CHARACTERS // len(names)
     is_slanted = len(names) > MAX_COLUMNS and max(map(len, names)) > width
     labels = [textwrap.fill(name, AXIS_CHARACTERS // 2 if is_slanted else width) for name in names]
-    style = {"rotation": 45, "ha": "right"} if is_slanted else {}
+    style: dict[str, Any] = {"rotation": 45, "ha": "right"} if is_slanted else {}
     axes.set_xticks(range(len(names)), labels, fontsize=10, parse_math=False, **style)
     if is_slanted or any("\n" in label for label in labels):
         axes.get_figure(root=True).set_layout_engine("constrained")  # type: ignore[union-attr]

@@ -103,7 +103,7 @@ def dry_run_models(
     """
     if data.channels == 1 and any(recipe.augment.saturation for recipe in spec.corners):
         raise BadInput("augment.saturation: the images are grey. Remove it.")
-    recipes = [resolve(recipe, train_images=sum(data.counts["train"])) for recipe in spec.corners]
+    recipes = [resolve(recipe, train_images=data.sizes["train"]) for recipe in spec.corners]
     if spec.backbones:  # One that could not be downloaded fails its own trial.
         recipes = [recipe for recipe in recipes if bundle_path(recipe.model.name) in files]
     doubtful = [recipe for recipe in recipes if _needs_dry_run(recipe, data.shape)]

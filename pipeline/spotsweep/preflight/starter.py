@@ -15,6 +15,7 @@ from spotsweep.data.prepare import SCRATCH_SIDE, typical_size
 from spotsweep.spec.backbones import SMALLEST_BACKBONE_SIDE, STARTER_BACKBONES
 from spotsweep.spec.config import Data
 from spotsweep.spec.load import with_overrides
+from spotsweep.tasks.registry import TASKS
 
 FEW_IMAGES = 10_000  # Small images are trained on from scratch if there are more.
 SMALLEST_PHOTO = 24  # Below this side, a pretrained network has nothing to recognise.
@@ -36,16 +37,16 @@ search:
   lr: {{log: [3e-5, 2e-4]}}
   weight_decay: {{log: [0.01, 0.2]}}
 augment:
-  flip: {{choice: [false, true]}}   # The sweep finds out whether a mirror image is the same class.
+  flip: {{choice: [false, true]}}   # The sweep finds out whether a mirror image has the same label.
   crop: {{uniform: [0.5, 0.95]}}
   brightness: 0.2
 regularize:
   drop_path: {{choice: [0, 0.1]}}
-  label_smoothing: 0.1
-train:
+{smoothing}train:
   epochs: 12
 """
 FOLDS = "  folds: 5                        # The validation split alone is too small to tell the trials apart.\n"
+SMOOTHING = "  label_smoothing: 0.1\n"
 FROM_SCRATCH = """\
 model:
   name: cnn
@@ -54,12 +55,11 @@ optimizer:
   name: muon
   lr: {{log: [5e-3, 5e-2]}}
 augment:
-  flip: {{choice: [false, true]}}   # The sweep finds out whether a mirror image is the same class.
+  flip: {{choice: [false, true]}}   # The sweep finds out whether a mirror image has the same label.
   shift: {{uniform: [0, 0.1]}}
 regularize:
   dropout: {{uniform: [0, 0.3]}}
-  label_smoothing: 0.1
-train:
+{smoothing}train:
   epochs: {epochs}
 search:
   trials: 8
@@ -84,10 +84,15 @@ def training_sections(listing: Listing, data: Data, gpu: bool) -> str:
     has_small_validation = _split_size(listing, "val", data.val_fraction) < SMALL_VALIDATION
     groups = {item.group or item.name for item in listing.items if item.split != "test"}
     folds = FOLDS if has_small_validation and len(groups) >= MIN_GROUPS_FOR_FOLDS else ""
+    smoothing = "" if "regularize.label_smoothing" in TASKS[listing.task].refused else SMOOTHING
     if suits_pretrained(listing, data):
         backbones = _affordable_backbones(count, _split_size(listing, "test", data.test_fraction), gpu)
-        return PRETRAINED.format(backbones="\n".join(f"      - {name}" for name in backbones), folds=folds)
-    return FROM_SCRATCH.format(width=32 if gpu else 16, epochs=20 if gpu or count < FEW_IMAGES else 6, folds=folds)
+        return PRETRAINED.format(
+            backbones="\n".join(f"      - {name}" for name in backbones), folds=folds, smoothing=smoothing
+        )
+    return FROM_SCRATCH.format(
+        width=32 if gpu else 16, epochs=20 if gpu or count < FEW_IMAGES else 6, folds=folds, smoothing=smoothing
+    )
 
 
 def suits_pretrained(listing: Listing, data: Data) -> bool:

@@ -3,7 +3,6 @@
 import json
 
 from spotsweep.data.dataset import DataSummary
-from spotsweep.data.earlier import EarlierSplits
 from spotsweep.errors import BadInput
 from spotsweep.formatting import counted
 from spotsweep.spec.load import with_changes
@@ -28,7 +27,7 @@ HALVED_TEST_NOTE = (
 
 def add_trials(start: WarmStart, earlier: Sweep, metric: str | None) -> None:
     """Add the sweep that `search.warm_start` names. `metric` is the one that the new sweep asks for, if any."""
-    start.splits = start.splits.merged(_splits_of(earlier))
+    start.splits = start.splits.merged(earlier.all_splits)
     start.trials = earlier_trials(earlier, metric)
     source = earlier.store.url
     if start.trials:
@@ -47,17 +46,12 @@ def add_winner(start: WarmStart, earlier: Sweep) -> None:
     code = [name for name in earlier.metadata.files if name.partition("/")[0] == code_folder]
     start.winner = EarlierWinner(model=model, data=earlier.metadata.data, code=code)
     start.notes.append(f"Training starts from the weights of trial {result.winner.number} of {earlier.store.url}.")
-    splits = _splits_of(earlier)
+    splits = earlier.all_splits
     was_refitted = result.model is not None and result.model.finals[0].endswith("-refit")
     if was_refitted or earlier.spec.config.search.folds:
         splits = splits.with_new_validation(earlier.manifest)
         start.notes.append(HALVED_TEST_NOTE)
     start.splits = start.splits.merged(splits)
-
-
-def _splits_of(sweep: Sweep) -> EarlierSplits:
-    """Return a sweep's splits, with those that it took from its own earlier sweeps."""
-    return sweep.warm_start.splits.merged(EarlierSplits.of(sweep.manifest))
 
 
 def earlier_trials(sweep: Sweep, metric: str | None) -> list[EarlierTrial]:
@@ -131,4 +125,4 @@ def with_normalisation(data: DataSummary, winner: EarlierWinner) -> DataSummary:
 
 def classes_file(data: DataSummary, winner: EarlierWinner) -> dict[str, bytes]:
     """Return the file that tells a worker which of the classifier's rows to keep."""
-    return {INITIAL_CLASSES: json.dumps({"earlier": winner.data.classes, "now": data.classes}).encode()}
+    return {INITIAL_CLASSES: json.dumps({"earlier": winner.data.outputs, "now": data.outputs}).encode()}

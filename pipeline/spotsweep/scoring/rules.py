@@ -26,6 +26,7 @@ class Rule(ABC):
     """A rule turns a batch of outputs into predictions. Its fields are fitted on validation, and are in model.json."""
 
     ANSWER_COLUMNS: ClassVar[tuple[str, ...]] = ("label", "confidence")
+    LABEL_TYPE: ClassVar[str] = "string"  # As MLflow names it.
     HEADER: ClassVar[dict[str, Any]] = {}  # What else model.json needs, to be read with this kind of rule.
 
     classes: list[str]
@@ -155,6 +156,7 @@ class NumberRule(Rule):
     """This rule turns a standardised output into the target's own units, with a conformal interval around it."""
 
     ANSWER_COLUMNS: ClassVar[tuple[str, ...]] = ("label", "lower", "upper")
+    LABEL_TYPE: ClassVar[str] = "double"
     HEADER: ClassVar[dict[str, Any]] = {"format": 3, "task": "regression"}
 
     mean: float
@@ -186,5 +188,5 @@ def load_rule(settings: dict[str, Any]) -> Rule:
     """Return the rule that the contents of a model.json describe."""
     kind = RULES[settings.get("task", "classification")]
     values = {field.name: settings[field.name] for field in fields(kind)}
-    arrays = {field.name: np.array(values[field.name], float) for field in fields(kind) if field.type is np.ndarray}
-    return kind(**values | arrays)
+    values |= {field.name: np.array(values[field.name], float) for field in fields(kind) if field.type is np.ndarray}
+    return kind(**values)

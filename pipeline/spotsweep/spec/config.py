@@ -22,7 +22,9 @@ Globs = Annotated[list[str], BeforeValidator(lambda globs: [globs] if isinstance
 Side = Annotated[int, Field(ge=4, le=1024)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 TaskName = Literal["classification", "multilabel", "regression"]
-Metric = Literal["accuracy", "balanced_accuracy", "f1", "macro_f1", "auc", "loss"]
+Metric = Literal[
+    "accuracy", "balanced_accuracy", "f1", "macro_f1", "auc", "loss", "map", "micro_f1", "rmse", "mae", "r2"
+]
 
 
 class Data(Section):
@@ -132,7 +134,7 @@ class Search(Section):
     metric: Metric | None = setting(
         None,
         "The validation metric that ranks epochs and trials. By default `accuracy`, or macro F1 when one class has 3 "
-        "times the images of another.",
+        "times the images of another; `map` (mean average precision) for tags; and `rmse` for numbers.",
     )
     repeats: Count = setting(
         1, "Train each trial with this many seeds, and score it by the mean. All trials use the same seeds.", le=100

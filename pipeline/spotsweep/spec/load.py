@@ -1,10 +1,12 @@
 """Reading and writing sweep files."""
 
 import io
+import json
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +23,12 @@ MAX_VALUES = 20_000  # Aliases can make a small file enormous.
 def load(path: Path, overrides: Sequence[str] = ()) -> Spec:
     """Read a sweep file, with `key=value` overrides."""
     with blaming(path):
-        written = {key: value for key, value in _read(path).items() if value is not None}
-        tree = {"name": usable_name(path.stem)} | written
-        return Spec(with_overrides(tree, overrides))
+        return as_spec(_read(path), usable_name(path.stem), overrides)
+
+
+def as_spec(written: Tree, default_name: str, overrides: Sequence[str]) -> Spec:
+    given = {key: value for key, value in written.items() if value is not None}
+    return Spec(with_overrides({"name": default_name} | given, overrides))
 
 
 def with_overrides(tree: Tree, overrides: Sequence[str]) -> Tree:
@@ -37,16 +42,34 @@ def with_overrides(tree: Tree, overrides: Sequence[str]) -> Tree:
     return tree
 
 
+def as_plain(value: Any) -> Any:
+    """Return a value in JSON's types. Paths become text, and NumPy's numbers and arrays become Python's."""
+
+    def convert(other: Any) -> Any:
+        if isinstance(other, PathLike):
+            return fspath(other)
+        if hasattr(other, "tolist"):
+            return other.tolist()
+        raise BadInput(f"A sweep's settings cannot hold a {type(other).__name__}. Use text, numbers, lists and dicts.")
+
+    return json.loads(json.dumps(value, default=convert))
+
+
+def as_assignments(overrides: Mapping[str, Any] | None) -> list[str]:
+    """Return the overrides of a Python call as `--set` takes them."""
+    return [f"{key}={json.dumps(as_plain(value), ensure_ascii=False)}" for key, value in (overrides or {}).items()]
+
+
 def usable_name(text: str) -> str:
     """Turn any text into a valid name for a sweep."""
     name = re.sub(r"[^\w .-]", "_", unicodedata.normalize("NFC", text))
     return name.lstrip(" .-")[:80] or "sweep"
 
 
-def dump(tree: Tree) -> str:
-    """Return a tree as YAML, with its keys in their own order."""
+def dump(tree: Tree, *, is_compact: bool = False) -> str:
+    """Return a tree as YAML, with its keys in their own order. A compact one has its innermost values on one line."""
     yaml = YAML(typ="safe", pure=True)
-    yaml.default_flow_style = False
+    yaml.default_flow_style = None if is_compact else False
     yaml.representer.sort_base_mapping_type_on_output = False
     text = io.StringIO()
     yaml.dump(tree, text)

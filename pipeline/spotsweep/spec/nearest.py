@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from spotsweep.spec.space import Choice, Range, join
+from spotsweep.spec.space import Choice, Range, is_number, join
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,14 @@ def nearest(node: Any, settings: dict[str, Any], key: str = "", name: str = "") 
         return found
     value: Any = settings.get(key)
     if isinstance(node, Range):
-        if not _is_number(value):
+        if not is_number(value):
             return Nearest(missed={key})
         clipped = min(max(value, node.low), node.high)
         picks = {name: Pick(node, round(clipped) if node.kind == "int" else float(clipped), key)}
         return _compared(key, clipped == value, picks)
     if not isinstance(node, Choice):
         return _compared(key, value == node, {})
-    if _is_number(value) and all(map(_is_number, node.options)):
+    if is_number(value) and all(map(is_number, node.options)):
         index = _nearest_number(node.options, value)
         is_within = min(node.options) <= value <= max(node.options)
         return _compared(key, is_within, {name: Pick(node, index, key)})
@@ -53,10 +53,6 @@ def nearest(node: Any, settings: dict[str, Any], key: str = "", name: str = "") 
 
 def _compared(key: str, is_in_space: bool, picks: dict[str, Pick]) -> Nearest:
     return Nearest(picks, matched={key}) if is_in_space else Nearest(picks, missed={key})
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float)
 
 
 def _nearest_number(options: tuple[float, ...], value: float) -> int:

@@ -249,6 +249,11 @@ class Train(Section):
         "Early stopping: a trial ends when neither its validation score nor its validation loss has improved for more "
         "epochs than this, after the warm-up. `null` turns it off.",
     )
+    loss: Literal["squared", "huber"] | None = setting(
+        None,
+        "The loss of a regression. By default `squared`. `huber` is linear for errors of more than one standard "
+        "deviation of the target, so outliers count for less.",
+    )
     device: Literal["auto", "cpu", "cuda", "mps"] = setting(
         "auto", "The device that trains. `auto` prefers CUDA, then Apple's MPS, then the CPU."
     )

@@ -27,8 +27,8 @@ def bundle_path(name: str) -> str:
     return f"{digest(path)}/{PurePath(path).name}"
 
 
-def relocated(tree: dict[str, Any]) -> dict[str, Any]:
-    """Return a sweep file whose references to the user's code point at the copies in `files/`."""
+def relocated(tree: dict[str, Any], folder: Path = Path()) -> dict[str, Any]:
+    """Return a sweep file whose references to the user's code point at the copies in a sweep's `folder`."""
 
     def move(node: Any) -> Any:
         if isinstance(node, dict):
@@ -37,7 +37,7 @@ def relocated(tree: dict[str, Any]) -> dict[str, Any]:
             return [move(value) for value in node]
         if isinstance(node, str) and is_file_reference(node):
             function = node.rpartition(":")[2]
-            return f"files/{bundle_path(node)}:{function}"
+            return f"{folder / 'files' / bundle_path(node)}:{function}"
         return node
 
     return tree | {section: move(tree[section]) for section in ("model", "optimizer") if section in tree}

@@ -35,7 +35,7 @@ class ResolvedRecipe(Recipe):
 
     def settings(self) -> dict[str, Any]:
         """Return the recipe's sections as plain values. A probe has none of those that concern gradient descent."""
-        of_a_probe: Any = {"model": True, "train": {"device", "precision"}, "balance": True}
+        of_a_probe: Any = {"model": True, "train": {"device", "precision", "loss"}, "balance": True}
         return self.model_dump(mode="json", include=of_a_probe if self.model.is_probe_only else None)
 
 

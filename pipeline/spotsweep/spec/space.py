@@ -196,6 +196,10 @@ def flatten(tree: Any, path: str = "") -> dict[str, Any]:
     return leaves
 
 
+def is_number(value: object) -> bool:
+    return type(value) in (int, float)  # `isinstance` would count a bool.
+
+
 def is_under(key: str, *parents: str) -> bool:
     """Return whether a dotted key is one of the parents, or lies inside one."""
     return any(key == parent or key.startswith(f"{parent}.") for parent in parents)

@@ -25,9 +25,12 @@ FINALS = "finals"
 RESULT = "result.json"
 REPORT = "report.html"
 BEST_YAML = "best.yaml"
+NEXT_YAML = "next.yaml"
 TABLE = "table.csv"
+PREDICTIONS = "predictions.csv"
 MODEL = "model"
 MODEL_SETTINGS = f"{MODEL}/model.json"
+MODEL_README = f"{MODEL}/README.md"
 
 # Controlling a run.
 CANCEL = "cancel"  # Every controller and worker stops while it exists.

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from tempfile import TemporaryDirectory
 
+from spotsweep.data.sources.predictions import SCORED_OPENING
 from spotsweep.errors import BadInput
 from spotsweep.state import keys
 from spotsweep.state.result import ServedModel, SweepResult
@@ -20,7 +21,7 @@ NETWORK = re.compile(rf"{keys.MODEL}/\d+\.(onnx|safetensors)")
 # Users may have files of their own under these keys. Ours are known by how they begin.
 OPENINGS = {
     keys.NEXT_YAML: b"# Written with the sweep's report",
-    keys.PREDICTIONS: b"path,split,label,predicted,",
+    keys.PREDICTIONS: SCORED_OPENING,
     keys.MODEL_README: b"# A spotsweep model",
 }
 DOCUMENTS = (keys.BEST_YAML, keys.REPORT, keys.TABLE, *OPENINGS)

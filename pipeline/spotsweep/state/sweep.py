@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from spotsweep import __version__
 from spotsweep.data.dataset import Manifest
+from spotsweep.data.earlier import EarlierSplits
 from spotsweep.errors import BadInput
 from spotsweep.formatting import counted
 from spotsweep.git import GitState
@@ -27,6 +28,7 @@ from spotsweep.state.records import Final, FinalKind, FinalOutcome, SweepMetadat
 from spotsweep.state.result import SweepResult
 from spotsweep.state.warm_start import WarmStart
 from spotsweep.store import Store, put_many, read, read_many
+from spotsweep.tasks.registry import task_of
 
 if TYPE_CHECKING:
     from spotsweep.data.prepare import PreparedData
@@ -77,6 +79,7 @@ class Sweep:
         self.store = store
         self.metadata = _read_metadata(store)
         self.spec = Spec(self.metadata.spec)
+        self.task = task_of(self.metadata.data)
         self._lock = threading.Lock()
         summary = json.loads(store.get(keys.TRIALS_SUMMARY) or "{}")
         self._cached_trials = {key: (version, self._parse_trial(record)) for key, (version, record) in summary.items()}
@@ -100,7 +103,7 @@ class Sweep:
             spec=spec.tree,
             files={name: hashlib.sha256(contents).hexdigest() for name, contents in code.items()},
             data=data.summary,
-            objective=Objective.of(spec.config, data.summary, defaults),
+            objective=task_of(data.summary).objective(spec, defaults),
             defaults=defaults,
             git=git,
         )
@@ -151,6 +154,11 @@ class Sweep:
         earlier = self.warm_start.trials
         return bool(earlier) and earlier[0].settings["model.name"] == probe.recipe.model.name
 
+    @property
+    def all_splits(self) -> EarlierSplits:
+        """The sweep's splits, with those that it took from earlier sweeps."""
+        return self.warm_start.splits.merged(EarlierSplits.of(self.manifest))
+
     def user_code(self) -> dict[str, bytes]:
         """Return the user's files, by their keys."""
         return {keys.file(name): read(self.store, keys.file(name)) for name in self.metadata.files}
@@ -158,11 +166,11 @@ class Sweep:
     @property
     def served_objective(self) -> Objective:
         """The objective with the operating point that is now asked for, which may have changed since the search."""
-        return Objective.of(self.spec.config, self.metadata.data, self.metadata.defaults)
+        return self.task.objective(self.spec, self.metadata.defaults)
 
     def resolve(self, recipe: Recipe) -> ResolvedRecipe:
         """Return the recipe with the defaults that it gets on this sweep's data."""
-        return resolve(recipe, train_images=sum(self.metadata.data.counts["train"]), version=self.metadata.defaults)
+        return resolve(recipe, train_images=self.metadata.data.sizes["train"], version=self.metadata.defaults)
 
     def _parse_trial(self, record: dict[str, Any]) -> Trial:
         """Parse a trial's record and resolve its recipe, which version 0.2 stored with its defaults left open."""

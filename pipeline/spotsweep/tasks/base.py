@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import ClassVar, Self
 
@@ -18,6 +18,8 @@ from spotsweep.spec.space import flatten
 from spotsweep.spec.spec import Spec
 from spotsweep.tasks.scores import Scores
 from spotsweep.tasks.targets import LabelsBySplit, TargetSummary
+
+Strata = Callable[[Sequence[str]], list[str]]
 
 TWO_CLASS_SETTINGS = ("data.positive", "evaluate.max_fpr", "evaluate.min_recall")
 
@@ -35,6 +37,7 @@ class Task(ABC):
     metrics: ClassVar[tuple[str, ...]]  # Those that `search.metric` may name.
     headline: ClassVar[tuple[str, ...]]  # The scores that are always printed.
     refused: ClassVar[tuple[str, ...]]  # The settings that make no sense for it.
+    is_auditable: ClassVar[bool] = False
 
     def __init__(self, summary: TargetSummary) -> None:
         self.summary = summary
@@ -102,9 +105,7 @@ class Task(ABC):
         objective = self._objective(spec.config, defaults)
         return objective.model_copy(update={"is_cross_validated": bool(spec.config.search.folds)})
 
-    def selection_scores(
-        self, objective: Objective, outputs: np.ndarray, targets: np.ndarray, balance: str
-    ) -> Scores:
+    def selection_scores(self, objective: Objective, outputs: np.ndarray, targets: np.ndarray, balance: str) -> Scores:
         """Score validation outputs as the search does."""
         rule = self.fit_rule(objective, outputs, targets, balance, for_selection=True)
         return self.scores(objective, rule, outputs, targets, np.arange(len(targets)))

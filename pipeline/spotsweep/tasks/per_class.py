@@ -47,7 +47,7 @@ class PerClassScores(Scores):
     @cached_property
     def resamples_groups(self) -> bool:
         """Groups may matter within one class, although they do not over all the images."""
-        present = np.flatnonzero(self.counts.tp + self.counts.fn)
+        present = np.flatnonzero(self.counts.tp + self.counts.fn).tolist()
         return groups_matter(self.groups) or any(groups_matter(self.groups[self.is_of(label)]) for label in present)
 
     @cached_property

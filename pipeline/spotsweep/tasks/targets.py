@@ -30,6 +30,11 @@ class TargetSummary(BaseModel):
     sizes: dict[str, int] = {}  # The number of images in each split.
     scale: NumberScale | None = Field(default=None, exclude_if=lambda scale: scale is None)
 
+    @property
+    def outputs(self) -> list[str]:
+        """The names of a network's outputs."""
+        return self.classes or ["label"]
+
     @model_validator(mode="before")
     @classmethod
     def _with_sizes(cls, given: Any) -> Any:

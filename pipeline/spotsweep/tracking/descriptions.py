@@ -46,7 +46,7 @@ def _facts(sweep_name: str, result: SweepResult) -> list[str]:
     ]
     if classes := result.classes:
         others = f" and {len(classes) - MOST_CLASSES:,} more" if len(classes) > MOST_CLASSES else ""
-        facts.append(f"Classes: {', '.join(classes[:MOST_CLASSES])}{others}")
+        facts.append(f"Labels: {', '.join(classes[:MOST_CLASSES])}{others}")
     return facts
 
 

@@ -15,11 +15,16 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, Schema
 from PIL import Image
 
+from spotsweep.scoring.rules import Rule, load_rule
 from spotsweep.store import on_disk
 
 PACKAGE = Path(__file__).parent.parent
 # The model includes these modules, so that it can be served where spotsweep is not installed.
-BUNDLED_CODE = {"decode": PACKAGE / "data" / "decode.py", "classifier": PACKAGE / "serving" / "classifier.py"}
+BUNDLED_CODE = {
+    "decode": PACKAGE / "data" / "decode.py",
+    "classifier": PACKAGE / "serving" / "classifier.py",
+    "rules": PACKAGE / "scoring" / "rules.py",
+}
 REQUIREMENTS = ("mlflow", "numpy", "onnxruntime", "pandas", "pillow", "pillow-heif")
 
 
@@ -32,8 +37,7 @@ def packaged(files: dict[str, bytes], run_id: str, model_id: str | None) -> Iter
 
 
 def _save_pyfunc(folder: Path, target: Path, model: Model) -> None:
-    classes = json.loads((folder / "model.json").read_bytes())["classes"]
-    signature = _signature(classes)
+    signature = _signature(load_rule(json.loads((folder / "model.json").read_bytes())))
     code = {name: str(path) for name, path in BUNDLED_CODE.items()}
     with warnings.catch_warnings(action="ignore"):
         mlflow.pyfunc.save_model(
@@ -47,11 +51,9 @@ def _save_pyfunc(folder: Path, target: Path, model: Model) -> None:
         )
 
 
-def _signature(classes: list[str]) -> ModelSignature:
-    probabilities = [ColSpec("double", f"p_{name}") for name in classes]
-    inputs = Schema([ColSpec("string", "image")])
-    outputs = Schema([ColSpec("string", "label"), ColSpec("double", "confidence"), *probabilities])
-    return ModelSignature(inputs, outputs)
+def _signature(rule: Rule) -> ModelSignature:
+    outputs = [ColSpec(rule.LABEL_TYPE if name == "label" else "double", name) for name in rule.columns]
+    return ModelSignature(Schema([ColSpec("string", "image")]), Schema([*outputs]))
 
 
 def _input_example() -> pd.DataFrame:

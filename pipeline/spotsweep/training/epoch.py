@@ -6,30 +6,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spotsweep.spec.data_spec import DataSpec
 from spotsweep.spec.recipe import Recipe
 from spotsweep.training import augment
+from spotsweep.training.context import TrainingContext
 from spotsweep.training.features import Features
 from spotsweep.training.images import Images
 from spotsweep.training.weight_update import lr_dtype
 
 
 def plan_epoch(
-    recipe: Recipe, shape: DataSpec, labels: np.ndarray, rows: np.ndarray, seed: int
+    recipe: Recipe, context: TrainingContext, rows: np.ndarray, seed: int
 ) -> tuple[np.ndarray, augment.AugmentParams]:
     """Return the order in which `rows` are visited, and each visit's label, weight and augmentation parameters."""
     random = np.random.default_rng(seed)
-    class_weights = balancing_weights(labels[rows], shape.classes)
+    labels = context.images.labels
+    if recipe.balance != "none":
+        class_weights = balancing_weights(labels[rows], context.shape.classes)
     if recipe.balance == "oversample":
         order = random.choice(rows, len(rows), p=class_weights[labels[rows]] / len(rows))
     else:
         order = random.permutation(rows)
-    params = augment.draw_params(recipe.augment, len(order), shape.size, seed) | {"label": labels[order]}
+    params = augment.draw_params(recipe.augment, len(order), context.shape.size, seed) | {"label": labels[order]}
     if recipe.balance == "weights":
         params["weight"] = class_weights[labels[order]].astype(np.float32)
     if recipe.regularize.label_noise:
-        replaced = random.random(len(order)) < recipe.regularize.label_noise
-        params["label"] = np.where(replaced, random.integers(shape.classes, size=len(order)), params["label"])
+        params["label"] = context.task.random_targets(random, params["label"], recipe.regularize.label_noise)
     return order, params
 
 

@@ -18,7 +18,7 @@ from spotsweep.training.context import Split, TrainingContext
 from spotsweep.training.device import half_precision
 from spotsweep.training.epoch import balancing_weights
 from spotsweep.training.features import FeatureCache, save_tensors
-from spotsweep.training.logistic import LogisticFit, fit_logistic
+from spotsweep.training.linear import LinearFit, Targets, fit_linear
 from spotsweep.training.network import Network
 from spotsweep.training.progress import TrainingProgress, epoch_record
 
@@ -48,8 +48,9 @@ class LinearProbe:
         self._classifier = linear_classifier(network)
         self._context = context
         self._is_balanced = network.recipe.balance != "none"
+        self._loss_name = network.recipe.train.loss
 
-    def fit(self, rows: np.ndarray, should_pause: Callable[[], bool]) -> LogisticFit | None:
+    def fit(self, rows: np.ndarray, should_pause: Callable[[], bool]) -> LinearFit | None:
         """Fit the classifier on these rows. Return None if `should_pause` came before their features were ready."""
         rows = rows[: MAX_VALUES // max(self._classifier.weight.shape)]  # They are in the order of their hashes.
         if not self.features.fill(rows, should_pause=should_pause):
@@ -62,23 +63,24 @@ class LinearProbe:
     def logits(self, rows: np.ndarray) -> Tensor:
         return F.linear(self.features.get(rows), self._classifier.weight.cpu(), self._classifier.bias.cpu())
 
-    def _solution(self, rows: np.ndarray) -> LogisticFit:
+    def _solution(self, rows: np.ndarray) -> LinearFit:
         """Every trial that fine-tunes this backbone starts from the same solution, so it is kept on disk."""
-        path = self.features.folder / f"{digest(image_hash(rows), self._is_balanced)}.probe"
+        path = self.features.folder / f"{digest(image_hash(rows), self._is_balanced, self._loss_name)}.probe"
         if not path.exists():
             save_tensors(path, asdict(self._solve(rows)))
         with blaming_the_machine():
-            return LogisticFit(**load_file(path))
+            return LinearFit(**load_file(path))
 
-    def _solve(self, rows: np.ndarray) -> LogisticFit:
+    def _solve(self, rows: np.ndarray) -> LinearFit:
         labels = self._context.images.labels[rows]
         classes = self._context.shape.classes
-        class_weights = balancing_weights(labels, classes) if self._is_balanced else np.ones(classes)
+        weights = balancing_weights(labels, classes)[labels] if self._is_balanced else np.ones(len(rows))
+        targets = Targets(
+            torch.tensor(labels), torch.tensor(weights).float(), classes, self._context.loss(self._loss_name)
+        )
         with blaming_the_machine():
             _, folds = np.unique(self._context.folds(PENALTY_FOLDS)[rows], return_inverse=True)
-        return fit_logistic(
-            self.features.get(rows), torch.from_numpy(labels), torch.tensor(class_weights).float(), torch.tensor(folds)
-        )
+        return fit_linear(self.features.get(rows), targets, torch.tensor(folds))
 
 
 class ProbeTrainer:
@@ -99,7 +101,7 @@ class ProbeTrainer:
         self.best_weights: dict[str, Tensor] = {}
         self.best_logits = torch.empty(0)
         self._probe = LinearProbe(self.network, context)
-        self._labels = torch.from_numpy(context.images.labels)
+        self._context = context
         self._split = split
         self._objective = objective
 
@@ -124,8 +126,8 @@ class ProbeTrainer:
         self.best_logits = self._probe.logits(val)
         self.best_weights = self.network.trained_weights()
         record = epoch_record(
-            train_loss=F.cross_entropy(self._probe.logits(sample), self._labels[sample]).item(),
-            val_loss=F.cross_entropy(self.best_logits, self._labels[val]).item(),
+            train_loss=self._context.mean_loss(self._probe.logits(sample), sample).item(),
+            val_loss=self._context.mean_loss(self.best_logits, val).item(),
             objective_value=self._objective(self.best_logits.numpy()),
             lr=0,
             seconds=self.progress.seconds,

@@ -4,27 +4,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from spotsweep.errors import BadInput, suggest
 from spotsweep.spec.recipe import Regularize
 from spotsweep.spec.space import is_under
+from spotsweep.training.losses import Loss
 
 
-def summed_loss(logits: Tensor, params: dict[str, Tensor], smoothing: float) -> Tensor:
-    """Sum the cross entropy against each image's `label`, times its `weight`.
+def summed_loss(loss: Loss, outputs: Tensor, params: dict[str, Tensor], smoothing: float) -> Tensor:
+    """Sum the loss against each image's `label`, times its `weight`.
 
     An image that was mixed with the one before it takes the share `lam` from its own label, and the rest from that one.
     """
-    logits = logits.float()
+    outputs = outputs.float()
     labels = params["label"]
     weights = params.get("weight")
     if weights is None and "lam" not in params:
-        return F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+        return loss(outputs, labels, "sum", smoothing)
 
     def losses(shift: int) -> Tensor:
-        per_image = F.cross_entropy(logits, labels.roll(shift), reduction="none", label_smoothing=smoothing)
+        per_image = loss(outputs, labels.roll(shift, 0), "none", smoothing)
         return per_image if weights is None else per_image * weights.roll(shift)
 
     if "lam" in params:

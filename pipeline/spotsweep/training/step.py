@@ -3,7 +3,6 @@
 import os
 import shutil
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch import Tensor
 from spotsweep.errors import MachineFault
 from spotsweep.spec.config import MAX_TRIALS
 from spotsweep.training import augment, lanes
+from spotsweep.training.context import TrainingContext
 from spotsweep.training.device import deterministic_kernels, half_precision
 from spotsweep.training.epoch import EpochPlan
 from spotsweep.training.images import to_float
@@ -23,17 +23,18 @@ from spotsweep.watchdog import heartbeat
 class TrainStep:
     """Trains on the batches at a plan's cursor, and adds their loss to `loss`. It never waits for the device."""
 
-    def __init__(self, network: Network, plan: EpochPlan, files: Path, log: Callable[[str], None]) -> None:
+    def __init__(self, network: Network, plan: EpochPlan, context: TrainingContext, log: Callable[[str], None]) -> None:
         train = network.recipe.train
         self._network = network
         self._plan = plan
         self._log = log
+        self._criterion = context.loss(train.loss)
         self._compiled = _compile(network) if train.compile else network
         self._parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         self._regularizer = WeightRegularizer(network.recipe.regularize, network.weights())
         self._half = half_precision(plan.device, network.suits_cpu_bfloat16) if train.precision == "mixed" else None
         self._forces_determinism = lanes.current_stream() is not None  # The CPU's kernels are deterministic anyway.
-        self.update = WeightUpdate(network, plan.device, files, scales_loss=self._half == torch.float16)
+        self.update = WeightUpdate(network, plan.device, context.files, scales_loss=self._half == torch.float16)
         self.loss = torch.zeros((), device=plan.device)
 
     def step(self, batch_sizes: Iterable[int], count: int) -> None:
@@ -74,7 +75,8 @@ class TrainStep:
         return self._backward(inputs, params, count)
 
     def _backward(self, inputs: Tensor, params: dict[str, Tensor], count: int) -> Tensor:
-        loss = summed_loss(self._logits(inputs, params), params, self._network.recipe.regularize.label_smoothing)
+        smoothing = self._network.recipe.regularize.label_smoothing
+        loss = summed_loss(self._criterion, self._logits(inputs, params), params, smoothing)
         self.update.scaler.scale(loss / count).backward()
         return loss.detach()
 

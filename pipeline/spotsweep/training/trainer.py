@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from spotsweep.hashing import stable_seed
@@ -66,7 +65,7 @@ class Trainer:
         self._plan = EpochPlan(self._train_features or context.images, batch_slices)
         self._step_sizes = [len(self._split.train)] if size == "full" else self._plan.batch_sizes
         self._steps = len(self._step_sizes)
-        self._train_step = TrainStep(self.network, self._plan, context.files, log)
+        self._train_step = TrainStep(self.network, self._plan, context, log)
 
         self.progress = TrainingProgress()
         self.best_weights: dict[str, Tensor] = {}  # Those of `best_epoch`.
@@ -191,9 +190,7 @@ class Trainer:
     def _load_epoch(self) -> Iterator[int]:
         epoch = len(self.progress.curve)
         seed = stable_seed(self._seed, "epoch", epoch)
-        rows, augment_params = plan_epoch(
-            self._recipe, self._context.shape, self._context.images.labels, self._split.train, seed
-        )
+        rows, augment_params = plan_epoch(self._recipe, self._context, self._split.train, seed)
         if self._train_features:
             rows = self._train_features.rows_of(rows, augment_params)
         lr_factors = [self._lr_factor(epoch * self._steps + step) for step in range(self._steps)]
@@ -218,7 +215,7 @@ class Trainer:
             logits = self.network.eval().classifier()(self._val_features).cpu()
         else:
             logits = predict(self.network, images, rows)
-        val_loss = F.cross_entropy(logits, torch.from_numpy(images.labels[rows])).item()
+        val_loss = self._context.mean_loss(logits, rows).item()
         if not (logits.isfinite().all() and math.isfinite(val_loss)):
             progress.diverged = True
             return False

@@ -147,14 +147,24 @@ class FinalTask:
             train_logits = run(context.images, train_sample)
         test = images_of(self._dataset, ("test",), context.images.device)
         logits = {"train": train_logits, "val": val_logits, "test": run(test, np.arange(len(test)))}
-        val_rows = np.arange(len(context.images))[-len(val_logits) :]
-        rule = self._runner.scorer_for(network.recipe, val_rows).rule(val_logits.numpy())
-        mistake_rows = _worst_mistakes(logits["test"].numpy() + rule.bias, test.labels)
+        mistake_rows = self._worst_mistakes(val_logits.numpy(), logits["test"].numpy(), test.labels)
         return logits | {
             "mistake_rows": torch.from_numpy(mistake_rows),
             "mistakes": _thumbnails(test.take(mistake_rows).cpu()),
             "augmented": _thumbnails(self._augmented_examples(network)),
         }
+
+    def _worst_mistakes(self, val_logits: np.ndarray, test_logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """Return the test rows that the report would show for this network. There is always at least one."""
+        sweep = self._runner.sweep
+        objective = sweep.served_objective
+        val_targets = self._context.images.labels[-len(val_logits) :]
+        balance = self._final.trial.recipe.balance
+        rule = sweep.task.fit_rule(objective, val_logits, val_targets, balance, for_selection=False)
+        rows = sweep.task.scores(objective, rule, test_logits, targets, np.arange(len(targets))).worst_rows(
+            MAX_MISTAKES
+        )
+        return rows if len(rows) else np.zeros(1, int)
 
     def _augmented_examples(self, network: Network) -> Tensor:
         train = self._context.images
@@ -169,7 +179,7 @@ class FinalTask:
         rows = np.arange(min(self._context.train_count, max(2, network.shape.chunk // 8)))
         with sdpa_kernel(SDPBackend.MATH):  # The fast attention kernels have no second derivative.
             logits = network.eval()(train.take(rows))
-            loss = F.cross_entropy(logits, torch.from_numpy(train.labels[rows]).to(train.device))
+            loss = self._context.mean_loss(logits, rows)
             parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
             return curvature(loss, parameters) | {"images": len(rows)}
 
@@ -192,13 +202,6 @@ class FinalTask:
 def _profile(network: Network, onnx: bytes) -> Profile:
     parameters = sum(parameter.numel() for parameter in network.parameters())
     return Profile(parameters=parameters, file_bytes=len(onnx), latency_ms=latency_ms(onnx, network.shape))
-
-
-def _worst_mistakes(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Return the rows in which a wrong class leads the right one by the most. There is always at least one row."""
-    lead = logits.max(1) - logits[np.arange(len(labels)), labels]
-    count = min(MAX_MISTAKES, max(1, np.count_nonzero(lead)))
-    return np.argsort(-lead)[:count]
 
 
 def _thumbnails(images: Tensor) -> Tensor:

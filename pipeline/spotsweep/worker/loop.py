@@ -44,10 +44,11 @@ class Worker:
         self._queue = TaskQueue(config, owner, self.sweep, self._searcher, should_stop)
         self._dataset = Dataset(self.sweep.metadata.data, config.data)
         self._context = TrainingContext(
+            task=self.sweep.task,
             shape=self._dataset.summary.shape,
             images=images_of(self._dataset, ("train", "val"), device),
-            train_count=sum(self._dataset.summary.counts["train"]),
-            folds=cache(lambda count: np.array(assign_folds(self.sweep.manifest, count))),
+            train_count=self._dataset.summary.sizes["train"],
+            folds=cache(lambda count: np.array(assign_folds(self.sweep.manifest, count, self.sweep.task.strata))),
             files=config.scratch / keys.FILES,
             scratch=config.scratch,
             feature_store=config.feature_store,

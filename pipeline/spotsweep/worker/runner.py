@@ -11,7 +11,6 @@ import torch
 from spotsweep.data.dataset import Dataset
 from spotsweep.errors import blaming_the_machine
 from spotsweep.hashing import stable_seed
-from spotsweep.scoring.decision import Scorer
 from spotsweep.spec.resolve import ResolvedRecipe
 from spotsweep.state.sweep import Sweep
 from spotsweep.store import Store
@@ -57,11 +56,11 @@ class TrialRunner:
     is_trial: bool
     allows_graphs: bool
 
-    def scorer_for(self, recipe: ResolvedRecipe, val_rows: np.ndarray) -> Scorer:
-        metadata = self.sweep.metadata
-        return Scorer(
-            metadata.objective, metadata.data.counts["train"], recipe.balance, self.context.images.labels[val_rows]
-        )
+    def objective_on(self, recipe: ResolvedRecipe, val_rows: np.ndarray) -> Callable[[np.ndarray], float]:
+        """Return a function that gives the objective value of a network's outputs for these rows."""
+        targets = self.context.images.labels[val_rows]
+        objective = self.sweep.metadata.objective
+        return partial(self.sweep.task.objective_value, objective, targets=targets, balance=recipe.balance)
 
     def is_stopping(self) -> bool:
         """Ask `should_stop` from within `computing`, where an error of the store would count as the recipe's."""
@@ -135,7 +134,7 @@ class TrialRunner:
         state = self.checkpoints(name).load()
         with self.computing():
             free_gpu_memory()
-            objective = self.scorer_for(recipe, split.val).objective_value
+            objective = self.objective_on(recipe, split.val)
             trainer: AnyTrainer
             if recipe.model.is_probe_only:
                 trainer = ProbeTrainer(recipe, self.context, split, seed, objective)

@@ -3,13 +3,11 @@
 import time
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
 from spotsweep.spec.resolve import ResolvedRecipe
 from spotsweep.state.records import Epoch, Trial
 from spotsweep.training.device import free_gpu_memory
-from spotsweep.training.logistic import ENOUGH_HELD_OUT
+from spotsweep.training.linear import ENOUGH_HELD_OUT
 from spotsweep.training.network import Network
 from spotsweep.training.probe import LinearProbe
 from spotsweep.worker.runner import Paused, TrialRunner
@@ -23,7 +21,7 @@ LOSS_SLACK = 0.02  # plus this much, which counts when both are nearly flawless.
 
 def subsample(runner: TrialRunner) -> np.ndarray:
     """Return enough of the first training rows to show each class. In the order of their hashes, they are random."""
-    labels = runner.context.images.labels[: runner.context.train_count]
+    labels = np.array(runner.sweep.task.strata(runner.sweep.manifest.labels[: runner.context.train_count]))
     return np.arange(min(max(MIN_IMAGES, rows_to_show_each_class(labels)), ENOUGH_HELD_OUT, len(labels)))
 
 
@@ -44,13 +42,12 @@ def screen(recipe: ResolvedRecipe, runner: TrialRunner) -> Epoch:
         fit = probe.fit(rows, runner.is_stopping)
     if fit is None:
         raise Paused
-    labels = torch.from_numpy(context.images.labels[rows])
-    objective_value = runner.scorer_for(recipe, rows).objective_value(fit.held_out_logits.numpy())
+    objective_value = runner.objective_on(recipe, rows)(fit.held_out_logits.numpy())
     with runner.computing():
-        train_loss = F.cross_entropy(probe.logits(rows), labels).item()
+        train_loss = context.mean_loss(probe.logits(rows), rows).item()
     return Epoch(
         train_loss=train_loss,
-        val_loss=F.cross_entropy(fit.held_out_logits, labels).item(),
+        val_loss=context.mean_loss(fit.held_out_logits, rows).item(),
         val_score=runner.sweep.metadata.objective.sign * objective_value,
         lr=0,
         seconds=time.monotonic() - began,

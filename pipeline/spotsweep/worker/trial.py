@@ -95,8 +95,8 @@ class TrialTask:
         trial.best_epochs.append(trainer.best_epoch)
         if index == 0:
             self._record_weights(trainer)
-        if trainer.done and self._folds > 1:
-            self._record_out_of_fold(trainer, split, repeat, is_last_fold=fold == self._folds - 1)
+        if trainer.done:
+            self._record_logits(trainer, split, repeat, is_last_fold=fold == self._folds - 1)
         if not trainer.done or len(trial.best_epochs) == self._spec.networks(trial.recipe):
             self._end("complete" if trainer.done else "pruned", None, name)
         else:
@@ -146,27 +146,28 @@ class TrialTask:
             trial.val_loss = fmean(epoch.val_loss for epoch in best)
 
     def _record_weights(self, trainer: AnyTrainer) -> None:
-        """Record the hash of the best weights. Unless the trial was pruned, store them and their logits too."""
+        """Record the hash of the best weights. Unless the trial was pruned, store them too."""
         trial = self._trial
         trial.weights_sha256 = weights_sha256(trainer.best_weights)
         if trainer.done:
             self._sweep.store.put(keys.weights(trial.number), as_safetensors(trainer.best_weights))
-        if trainer.done and self._folds == 1:
-            self._sweep.store.put(keys.logits(trial.number), as_safetensors({"val": trainer.best_logits}))
 
-    def _record_out_of_fold(self, trainer: AnyTrainer, split: Split, repeat: int, is_last_fold: bool) -> None:
-        """Add a fold's logits to the stored ones. Once they cover every image, score the trial on them all at once."""
+    def _record_logits(self, trainer: AnyTrainer, split: Split, repeat: int, is_last_fold: bool) -> None:
+        """Add a network's validation logits to the stored ones. Once folds cover every image, score them as one."""
         trial = self._trial
         context = self._runner.context
         stored = self._sweep.store.get(keys.logits(trial.number))
         by_repeat = load(stored) if stored else {}
         name = f"val-{repeat}" if repeat else "val"
-        logits = by_repeat.setdefault(name, torch.zeros(len(context.images), context.shape.classes))
-        logits[split.val] = trainer.best_logits
+        if self._folds == 1:
+            by_repeat[name] = trainer.best_logits
+        else:
+            logits = by_repeat.setdefault(name, torch.zeros(len(context.images), context.shape.classes))
+            logits[split.val] = trainer.best_logits
         self._sweep.store.put(keys.logits(trial.number), as_safetensors(by_repeat))
-        if is_last_fold:
-            scorer = self._runner.scorer_for(trial.recipe, np.arange(len(logits)))
-            mean = fmean(scorer.objective_value(logits.numpy()) for logits in by_repeat.values())
+        if self._folds > 1 and is_last_fold:
+            objective = self._runner.objective_on(trial.recipe, np.arange(len(context.images)))
+            mean = fmean(objective(logits.numpy()) for logits in by_repeat.values())
             trial.score = self._sweep.metadata.objective.sign * mean
 
     def _end(self, state: TrialState, error: str | None, checkpoint_name: str) -> None:

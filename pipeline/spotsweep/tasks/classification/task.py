@@ -26,6 +26,7 @@ class Classification(Task):
     metrics = ("accuracy", "balanced_accuracy", "f1", "macro_f1", "auc", "loss")
     headline = ("accuracy",)
     refused = ("train.loss",)
+    is_auditable = True
 
     @staticmethod
     def strata(labels: Sequence[str]) -> list[str]:

@@ -117,7 +117,7 @@ class TagScores(PerClassScores):
 
     @cached_property
     def _losses(self) -> np.ndarray:
-        return -log_sigmoid(np.where(self.targets, self.rankings, -self.rankings)).mean(1)
+        return -log_sigmoid(np.where(self.targets, self.rankings, -self.rankings)).sum(1)
 
 
 def _score(metric: str, values: np.ndarray, targets: np.ndarray) -> float:

@@ -64,7 +64,8 @@ class Regression(Task):
         return f"A number from {least:g} to {greatest:g}"
 
     def encode(self, labels: Sequence[str]) -> np.ndarray:
-        return (np.array(labels, float)[:, None] - self._scale.mean) / self._scale.std
+        standardised = (np.array(labels, float) - self._scale.mean) / self._scale.std
+        return standardised.astype(np.float32)[:, None]
 
     def fit_rule(
         self, objective: Objective, outputs: np.ndarray, targets: np.ndarray, balance: str, *, for_selection: bool
@@ -100,4 +101,4 @@ class Regression(Task):
         return self.summary.scale
 
     def _decode(self, targets: np.ndarray) -> np.ndarray:
-        return self._scale.mean + self._scale.std * targets[:, 0]
+        return self._scale.mean + self._scale.std * targets[:, 0].astype(np.float64)

@@ -8,7 +8,7 @@ from spotsweep.data.sources.files import SourceFiles, matching_glob
 from spotsweep.data.sources.image_files.candidate import Candidate
 from spotsweep.data.sources.image_files.choice import LabelChoice, no_labels
 from spotsweep.data.sources.image_files.masks import Masks, find_masks
-from spotsweep.data.sources.predictions import is_predictions
+from spotsweep.data.sources.predictions import is_predictions, is_scored
 from spotsweep.data.sources.tables.search import table_names
 from spotsweep.data.sources.tables.table import Table
 from spotsweep.data.sources.unsupported import nothing_to_read, unread_images
@@ -39,8 +39,9 @@ def read_image_files(files: SourceFiles, data: Data) -> Listing | None:
 
 
 def _predictions(files: SourceFiles) -> list[str]:
-    """Return the files that `predict` or `audit` wrote. They are read only if a setting names them."""
-    return [name for name in table_names(files) if is_predictions(files.paths[name]) or is_audit(files.paths[name])]
+    """Return the files that `predict`, `evaluate` or `audit` wrote. They are read only if a setting names them."""
+    tests = is_predictions, is_scored, is_audit
+    return [name for name in table_names(files) if any(is_ours(files.paths[name]) for is_ours in tests)]
 
 
 def _listing(chosen: Candidate, files: SourceFiles) -> Listing:

@@ -1,4 +1,4 @@
-"""Multinomial logistic regression by L-BFGS, with its L2 penalty chosen by cross-validation."""
+"""A linear model, such as logistic or ridge regression, by L-BFGS, with its L2 penalty chosen by cross-validation."""
 
 from dataclasses import dataclass
 
@@ -6,28 +6,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spotsweep.training.losses import Loss
 from spotsweep.watchdog import heartbeat
 
 PENALTIES = [4.0**exponent for exponent in range(1, -9, -1)]  # For each feature, on the summed loss. Strongest first.
 TEMPERATURES = [2 ** (exponent / 4) for exponent in range(-12, 5)]
 BIAS_PENALTY = 0.01  # It keeps the bias finite for a class that a fold lacks.
-TYPICAL_CURVATURE = 0.02  # Of one image's loss in its logits. It only sets the preconditioner.
 MAX_ITERATIONS = 40
 ENOUGH_HELD_OUT = 2_000  # Images. Further folds would only take longer.
 
 
 @dataclass(frozen=True)
-class LogisticFit:
-    """A linear classifier on the raw features, and how it did in cross-validation."""
+class LinearFit:
+    """A linear model on the raw features, and how it did in cross-validation."""
 
     weight: Tensor
     bias: Tensor
     held_out_logits: Tensor  # From the models that had not seen each row. With many rows, only some folds have them.
 
 
-def fit_logistic(
-    features: Tensor, labels: Tensor, class_weights: Tensor, folds: Tensor, *, every_fold: bool = False
-) -> LogisticFit:
+@dataclass(frozen=True)
+class Targets:
+    """These are what a linear model is fitted to."""
+
+    values: Tensor
+    weights: Tensor  # Of each row in the loss.
+    outputs: int
+    loss: Loss
+
+
+def fit_linear(features: Tensor, targets: Targets, folds: Tensor, *, every_fold: bool = False) -> LinearFit:
     """Weaken the penalty until the held-out loss rises. `folds` numbers each row's fold, from 0.
 
     That loss is taken at the best temperature, since a strong penalty is often accurate but underconfident. With
@@ -39,36 +47,36 @@ def fit_logistic(
     # In this basis the features are uncorrelated, so scaling each one makes the problem well conditioned.
     variances, basis = torch.linalg.eigh(standardised.T @ standardised)
     inputs = F.pad(standardised @ basis, (0, 1), value=1)
-    curvatures = TYPICAL_CURVATURE * F.pad(variances.clamp(min=0), (0, 1), value=len(inputs))
+    curvatures = targets.loss.curvature * F.pad(variances.clamp(min=0), (0, 1), value=len(inputs))
 
     # One model leaves out each fold, and a last one leaves out nothing. They are solved as one problem.
     enough = len(folds) if every_fold else ENOUGH_HELD_OUT
     left_out = int((folds.bincount().cumsum(0) < enough).sum().clamp(max=folds.max())) + 1
-    sample_weights = class_weights[labels]
-    masks = torch.stack([folds != fold for fold in (*range(left_out), -1)], 1) * sample_weights[:, None]
+    masks = torch.stack([folds != fold for fold in (*range(left_out), -1)], 1) * targets.weights[:, None]
     held_out = (folds < left_out).nonzero()[:, 0]
 
-    coefficients = torch.zeros(inputs.shape[1], left_out + 1, len(class_weights))
+    coefficients = torch.zeros(inputs.shape[1], left_out + 1, targets.outputs)
     best_loss = torch.inf
     for penalty in PENALTIES:
         penalties = F.pad(torch.full_like(variances, penalty * len(variances)), (0, 1), value=BIAS_PENALTY)
-        coefficients = _minimise(inputs, labels, masks, penalties, curvatures, coefficients)
+        coefficients = _minimise(inputs, targets, masks, penalties, curvatures, coefficients)
         logits = _logits(inputs[held_out], coefficients)[torch.arange(len(held_out)), folds[held_out]]
-        loss, temperature = _calibrate(logits, labels[held_out], class_weights)
+        loss, temperature = _calibrate(logits, targets, held_out)
         if loss >= best_loss:
             break
         best_loss = loss
         best = coefficients[:, -1] / temperature
         best_logits = logits / temperature
     weight = (basis @ best[:-1]).T / deviation
-    return LogisticFit(weight.contiguous(), best[-1] - weight @ mean, best_logits)
+    return LinearFit(weight.contiguous(), best[-1] - weight @ mean, best_logits)
 
 
-def _calibrate(logits: Tensor, labels: Tensor, class_weights: Tensor) -> tuple[float, float]:
-    """Return the lowest loss that a temperature gives, and that temperature."""
-    smoothing = 1 / (len(labels) + 1)  # It keeps flawless predictions from a temperature of 0.
+def _calibrate(logits: Tensor, targets: Targets, rows: Tensor) -> tuple[float, float]:
+    """Return the lowest mean loss that a temperature gives these rows, and that temperature."""
+    smoothing = 1 / (len(rows) + 1)  # It keeps flawless predictions from a temperature of 0.
+    shares = targets.weights[rows] / targets.weights[rows].sum()
     return min(
-        (F.cross_entropy(logits / temperature, labels, class_weights, label_smoothing=smoothing).item(), temperature)
+        (float(targets.loss(logits / temperature, targets.values[rows], "none", smoothing) @ shares), temperature)
         for temperature in TEMPERATURES
     )
 
@@ -79,12 +87,12 @@ def _logits(inputs: Tensor, coefficients: Tensor) -> Tensor:
 
 
 def _minimise(
-    inputs: Tensor, labels: Tensor, masks: Tensor, penalties: Tensor, curvatures: Tensor, start: Tensor
+    inputs: Tensor, targets: Targets, masks: Tensor, penalties: Tensor, curvatures: Tensor, start: Tensor
 ) -> Tensor:
-    """Minimise each model's weighted cross entropy plus its L2 penalty."""
+    """Minimise each model's weighted loss plus its L2 penalty."""
     scale = (curvatures + penalties).rsqrt().view(-1, 1, 1)
     scaled = (start / scale).requires_grad_()
-    targets = labels[:, None].expand_as(masks).flatten()
+    for_each_model = targets.values.repeat_interleave(masks.shape[1], 0)
     optimizer = torch.optim.LBFGS(
         [scaled], max_iter=MAX_ITERATIONS, history_size=10, tolerance_change=1e-3, line_search_fn="strong_wolfe"
     )
@@ -93,7 +101,7 @@ def _minimise(
         heartbeat()
         optimizer.zero_grad()
         coefficients = scaled * scale
-        losses = F.cross_entropy(_logits(inputs, coefficients).flatten(0, 1), targets, reduction="none")
+        losses = targets.loss(_logits(inputs, coefficients).flatten(0, 1), for_each_model, "none")
         loss = losses @ masks.flatten() + penalties @ coefficients.square().sum((1, 2)) / 2
         loss.backward()
         return loss

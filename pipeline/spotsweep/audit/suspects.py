@@ -46,7 +46,7 @@ def rank_labels(images: pd.DataFrame, features: Tensor) -> pd.DataFrame:
     """Add the columns `suggested` and `score`, and sort the likeliest wrong labels first.
 
     `images` has a row for each row of `features`, with its `path`, its `label`, the `key` that its copies share, and
-    its `group`. The score is (1 + the best other class's probability - the label's probability) / 2.
+    its `group`. The score is the probability of the best other class, given that either it or the label is right.
     """
     ranked = images.assign(suggested=images["label"], score=0.0)
     if classes := checked_classes(images):
@@ -55,7 +55,7 @@ def rank_labels(images: pd.DataFrame, features: Tensor) -> pd.DataFrame:
         groups = images["group"].to_numpy()[is_checked]
         probabilities = _out_of_fold(features[np.flatnonzero(is_checked)], labels, groups, len(classes))
         ranked.loc[is_checked, "suggested"] = np.array(classes, object)[probabilities.argmax(1)]
-        ranked.loc[is_checked, "score"] = _margins(probabilities, labels)
+        ranked.loc[is_checked, "score"] = _scores(probabilities, labels)
     ranked["score"] = _with_conflicts(ranked)
     return ranked.sort_values(["score", "path"], ascending=[False, True])
 
@@ -93,10 +93,10 @@ def _folds(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
     return folds
 
 
-def _margins(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _scores(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
     is_label = labels[:, None] == np.arange(probabilities.shape[1])
     best_other = np.where(is_label, 0, probabilities).max(1)
-    return (1 + best_other - probabilities[is_label]) / 2
+    return best_other / (best_other + probabilities[is_label])
 
 
 def _with_conflicts(images: pd.DataFrame) -> pd.Series:

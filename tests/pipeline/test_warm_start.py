@@ -288,6 +288,21 @@ def test_the_sampler_learns_from_old_trials_whatever_the_new_scores_level(strate
     assert all(abs(params["regularize.dropout"] - 0.7) < 0.15 for params in found)
 
 
+def test_the_old_runners_up_take_every_other_turn_until_a_new_point_beats_them():
+    values = [0.5, 0.1, 0.9, 0.3]
+    earlier = [earlier_trial(rank / 100, regularize__dropout=value) for rank, value in enumerate(values)]
+
+    def dropouts(score_if_old):
+        def score(params):
+            return score_if_old if params["regularize.dropout"] in values else 0.5
+
+        found = proposals(earlier, 5, score, regularize={"dropout": {"uniform": [0, 0.95]}})
+        return [params["regularize.dropout"] for params in found]
+
+    assert dropouts(score_if_old=0.6)[::2] == values[:3]
+    assert not set(dropouts(score_if_old=0.4)[1:]) & set(values)
+
+
 def test_only_old_trials_outside_the_space_are_left_out():
     earlier = [
         earlier_trial(optimizer__name="adam", optimizer__lr=0.01, regularize__dropout=0.3),

@@ -13,6 +13,8 @@ from spotsweep.spec.nearest import Pick, nearest
 from spotsweep.spec.spec import Spec
 from spotsweep.state.warm_start import EarlierTrial
 
+LEADERS = 5  # So many of the best earlier trials, the winner included, may be tried again.
+
 
 def distribution(axis: space.Choice | space.Range) -> BaseDistribution:
     """Return Optuna's distribution of a choice's indices, or of a range's values."""
@@ -38,7 +40,7 @@ class Prior:
             earlier = [trial for trial in earlier if trial.settings.get(compare) == compared_value]
         self.first_number = next((number for number in spec.searched if spec.plan[number].group == group), 0)
         winner = nearest(subspace, earlier[0].settings).picks if earlier else {}
-        self.winner = {name: pick.value for name, pick in winner.items()}  # As Optuna's parameters.
+        self.winner = _params(winner)  # As Optuna's parameters.
         self._trials: list[tuple[dict[str, Pick], float]] = []
         for trial in reversed(earlier):  # TPE gives the later trials more weight.
             point = nearest(subspace, trial.settings)
@@ -50,11 +52,36 @@ class Prior:
     def trials(self, history: list[FrozenTrial]) -> list[FrozenTrial]:
         """Return the earlier trials that lie in the space, with scores on the scale of this sweep's `history`.
 
-        The first trial repeats the earlier winner, so each is scored as that one, less its regret.
+        The first trial repeats the earlier winner, so each is scored as that one, less its regret. One that
+        has been tried again is left out, since its new score is the better evidence.
         """
         complete = (trial.values[0] for trial in history if trial.state == TrialState.COMPLETE)
         winner_value = next(complete, 0)
-        return [_as_optuna_trial(picks, winner_value - regret) for picks, regret in self._trials]
+        untried = [(picks, regret) for picks, regret in self._trials if not _is_among(picks, history)]
+        return [_as_optuna_trial(picks, winner_value - regret) for picks, regret in untried]
+
+    def runner_up(self, history: list[FrozenTrial]) -> dict[str, float]:
+        """Return the parameters of an earlier runner-up, if it is the turn of one.
+
+        The earlier winner may have won by chance. So they take every other turn, until a new point beats them all.
+        """
+        leaders = [picks for picks, _ in reversed(self._trials[-LEADERS:])]
+        complete = [trial for trial in history if trial.state == TrialState.COMPLETE]
+        if not complete or len(history) % 2 == 1:
+            return {}
+        best = max(complete, key=lambda trial: trial.values[0])
+        if best is not history[0] and not any(_is_among(picks, [best]) for picks in leaders):
+            return {}
+        return next((_params(picks) for picks in leaders if not _is_among(picks, history)), {})
+
+
+def _params(picks: dict[str, Pick]) -> dict[str, float]:
+    return {name: pick.value for name, pick in picks.items()}
+
+
+def _is_among(picks: dict[str, Pick], trials: list[FrozenTrial]) -> bool:
+    params = _params(picks).items()
+    return any(params <= trial.params.items() for trial in trials)
 
 
 def _rules_out(key: str, trial: EarlierTrial, spec: Spec) -> bool:
@@ -66,6 +93,5 @@ def _rules_out(key: str, trial: EarlierTrial, spec: Spec) -> bool:
 
 
 def _as_optuna_trial(picks: dict[str, Pick], value: float) -> FrozenTrial:
-    params = {name: pick.value for name, pick in picks.items()}
     distributions = {name: distribution(pick.axis) for name, pick in picks.items()}
-    return create_trial(params=params, distributions=distributions, value=value)
+    return create_trial(params=_params(picks), distributions=distributions, value=value)

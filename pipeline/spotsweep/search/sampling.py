@@ -18,6 +18,7 @@ from spotsweep.spec.spec import Spec, Tree, validate
 RANDOM_TRIALS = 5  # So many trials are random before a model of the scores takes over.
 DRAWS = 50  # So many points are sampled in search of an untried one.
 MODELLED_DRAWS = 3  # The first few come from the sweep's strategy, and the rest are random.
+WARM_MODELLED_DRAWS = 10  # A sampler that knows earlier trials is surer, and so proposes tried points more often.
 # The sampler learns from the best and the latest trials. With more, a long sweep would get slower to propose each one.
 BEST_MODELLED = 25
 LATEST_MODELLED = 175
@@ -46,20 +47,29 @@ def _candidates(spec: Spec, number: int, history: list[FrozenTrial], prior: Prio
     planned = spec.plan[number]
     strategy = spec.config.search.strategy
     _, subspace = spec.groups[planned.group]
-    if prior.winner and number == prior.first_number:
-        yield _ask(subspace, RandomSampler(stable_seed(spec.config.seed, number)), [], fixed=prior.winner)
+    if repeated := _earlier_point(spec, number, history, prior):
+        yield _ask(subspace, RandomSampler(stable_seed(spec.config.seed, number)), [], fixed=repeated)
     if planned.grid_index is not None:
         yield space.nth(subspace, planned.grid_index), {}
     if prior.winner and (displaced := spec.plan[prior.first_number].grid_index) is not None:
         yield space.nth(subspace, displaced), {}  # In a grid, the earlier winner has changed places with this point.
     evidence = prior.trials(history) + history
+    modelled_draws = WARM_MODELLED_DRAWS if prior.winner else MODELLED_DRAWS
     for draw in range(DRAWS):
         seed = stable_seed(spec.config.seed, number, draw)
-        sampler, known = _sampler(strategy if draw < MODELLED_DRAWS else "random", seed, evidence)
+        sampler, known = _sampler(strategy if draw < modelled_draws else "random", seed, evidence)
         yield _ask(subspace, sampler, known, fixed={})
     if (points := space.size(subspace)) < math.inf:
         for index in range(int(points)):
             yield space.nth(subspace, index), {}
+
+
+def _earlier_point(spec: Spec, number: int, history: list[FrozenTrial], prior: Prior) -> dict[str, float]:
+    """Return the parameters of the earlier sweep's trial that this one should repeat, if there is one."""
+    if number == prior.first_number:
+        return prior.winner
+    is_modelled = spec.config.search.strategy in ("tpe", "gp") and spec.plan[number].grid_index is None
+    return prior.runner_up(history) if is_modelled else {}
 
 
 def _ask(subspace: Tree, sampler: BaseSampler, known: list[FrozenTrial], fixed: dict[str, float]) -> Candidate:

@@ -105,8 +105,8 @@ def classes_task(counts):
     return Classification(TargetSummary(classes=list(map(str, range(len(counts)))), counts={"train": counts}))
 
 
-def resolved(**sections):
-    return resolve(Recipe(**sections), train_images=100)
+def resolved(learning_rates=None, **sections):
+    return resolve(Recipe(**sections), train_images=100, learning_rates=learning_rates)
 
 
 def inputs_of(spec, *overrides, has_gpu=False):

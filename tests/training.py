@@ -96,7 +96,8 @@ def context_of(images, train_count, data_spec, folder, task=None):
 
 def start(context, model, objective=None, **sections):
     rising = itertools.count()
-    recipe = resolved(model=model, **sections | {"train": {"epochs": 2, "batch_size": 10} | sections.get("train", {})})
+    train = {"epochs": 2, "batch_size": 10} | sections.pop("train", {})
+    recipe = resolved(context.task.learning_rates, model=model, train=train, **sections)
     kind = ProbeTrainer if recipe.model.is_probe_only else Trainer
     return kind(recipe, context, context.holdout, 1, objective or (lambda _: next(rising)))
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from spotsweep.data.dataset import Manifest
 from spotsweep.data.overlap import DecodedSource, ListedSource, decoded_against
@@ -18,19 +19,18 @@ from spotsweep.state.sweep import Sweep
 from spotsweep_flows.access.accounts import Account
 from spotsweep_flows.ui.console import progress_bar, warn
 
-# A new source is tried with all the sweep's settings, then with those that name its labels, and then with none.
 LABEL_SETTINGS = {"label_pattern", "image_column", "label_column", "tag_separator", "exclude", "keep_masks"}
+BY_FOLDER = {"label_pattern": "([^/]+)/[^/]+$"}  # Detection would not take a lone folder for a class.
 
 
 def list_source(sweep: Sweep, source: str, overrides: Sequence[str], account: Account) -> ListedSource:
-    """List a source with as many of the sweep's own `data` settings as fit it. `overrides` always apply."""
+    """List a source with all the sweep's `data` settings, or else those for labels, or else none, and `overrides`."""
     address = locate(source, Path.cwd())
     if strays := [override for override in overrides if not override.startswith("data.")]:
         raise BadInput(f"--set {strays[0]}: only keys under data apply here, such as data.label_column.")
     own = sweep.spec.config.data.model_dump(exclude_defaults=True)
-    candidates = [own, {key: own[key] for key in own.keys() & LABEL_SETTINGS}, {}]
 
-    def read(settings: dict[str, object]) -> ListedSource:
+    def read(settings: dict[str, Any]) -> ListedSource:
         tree = {"data": settings | {"source": address, "task": sweep.task.name}}
         listed = _listed(validate(with_overrides(tree, overrides)).data, sweep, account)
         if listed.listing.task != sweep.task.name:
@@ -38,10 +38,17 @@ def list_source(sweep: Sweep, source: str, overrides: Sequence[str], account: Ac
         refuse_other_classes(sweep.task, [item.label for item in listed.listing.items])
         return listed
 
-    for settings in filter(None, candidates):
+    for settings in filter(None, [own, {key: own[key] for key in own.keys() & LABEL_SETTINGS}]):
         with suppress(BadInput):
             return read(settings)
-    return read({})
+    try:
+        return read({})
+    except BadInput:
+        with suppress(BadInput):
+            listed = read(BY_FOLDER)
+            if len({item.label for item in listed.listing.items}) == 1:
+                return listed
+        raise
 
 
 def own_source(sweep: Sweep, account: Account) -> ListedSource:

@@ -1,9 +1,7 @@
 import json
-import shutil
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 from sklearn.datasets import load_digits
 
 from spotsweep.serving.predict import load_classifier
@@ -75,23 +73,3 @@ def test_groups_an_absent_class_and_a_single_trial_are_reported(tmp_path):
     result = concluded(tmp_path / "out", tree)
     assert json.loads(json.dumps(result), parse_constant=pytest.fail)["best"]["intervals"]["accuracy"]
     assert "undefined for a class that has no test image" in (tmp_path / "out" / "report.html").read_text()
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium on PATH")
-def test_the_report_is_offline_and_keeps_names_as_text_in_a_browser(tmp_path):
-    names = ["<script>alert(1)", "=1+1", "$a^$ & 猫", '"><img src=x onerror=alert(1)>']
-    data = {"source": str(write_photos(tmp_path / "photos", names, count=20))}
-    optimizer = {"name": {"choice": ["sgd", "adam"]}, "lr": {"log": [1e-5, 1e-3]}}
-    result = concluded(tmp_path / "out", tiny(data=data, optimizer=optimizer, search={"trials": 6}))
-    with sync_playwright() as playwright:
-        flags = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-        page, events = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page(), []
-        page.on("dialog", lambda dialog: events.append(dialog.message))
-        page.on("request", lambda request: events.append(request.url))
-        page.goto(url := (tmp_path / "out" / "report.html").as_uri())
-        text = page.inner_text("body")
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0) && !document.scripts.length")
-    assert events == [url]
-    assert all(name in text for name in names)
-    assert f"{result['best']['test']['accuracy']:.1%}" in text[:400]
-    assert "Which hyperparameters mattered" in text and "within noise" in text

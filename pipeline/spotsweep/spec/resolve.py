@@ -1,5 +1,6 @@
 """Filling in the defaults that depend on the model, the optimizer or the data."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from spotsweep.spec.backbones import Family, family_of
@@ -39,8 +40,16 @@ class ResolvedRecipe(Recipe):
         return self.model_dump(mode="json", include=of_a_probe if self.model.is_probe_only else None)
 
 
-def resolve(recipe: Recipe, train_images: int, version: int = DEFAULTS_VERSION) -> ResolvedRecipe:
-    """Give every setting that the recipe leaves open its default. Resolving twice changes nothing."""
+def resolve(
+    recipe: Recipe,
+    train_images: int,
+    version: int = DEFAULTS_VERSION,
+    learning_rates: Mapping[str, float] | None = None,
+) -> ResolvedRecipe:
+    """Give every setting that the recipe leaves open its default. Resolving twice changes nothing.
+
+    `learning_rates` are the task's own defaults for some optimizers.
+    """
     model = recipe.model
     is_fine_tuned = model.is_pretrained and model.freeze == "none"
     by_family = is_fine_tuned and version > 1
@@ -48,7 +57,7 @@ def resolve(recipe: Recipe, train_images: int, version: int = DEFAULTS_VERSION) 
     batch_size = 32 if model.is_pretrained or train_images < SMALL_DATASET_IMAGES else 128
     sections = {
         "model": _with_defaults(model, _model_defaults(model, probe=by_family and not model.weights)),
-        "optimizer": _with_defaults(recipe.optimizer, _optimizer_defaults(recipe, family)),
+        "optimizer": _with_defaults(recipe.optimizer, _optimizer_defaults(recipe, family, learning_rates or {})),
         "train": _with_defaults(recipe.train, {"batch_size": batch_size}),
     }
     return ResolvedRecipe.model_validate(dict(recipe) | sections)
@@ -65,8 +74,9 @@ def _model_defaults(model: Model, probe: bool) -> dict[str, Any]:
     return BUILT_IN_MODELS.get(model.name, {})
 
 
-def _optimizer_defaults(recipe: Recipe, family: Family) -> dict[str, Any]:
+def _optimizer_defaults(recipe: Recipe, family: Family, learning_rates: Mapping[str, float]) -> dict[str, Any]:
     defaults = OPTIMIZERS.get(recipe.optimizer.name, {"lr": USER_OPTIMIZER_LR})
+    defaults = defaults | {"lr": learning_rates.get(recipe.optimizer.name, defaults["lr"])}
     if not recipe.model.is_pretrained:
         return defaults
     return defaults | {"lr": defaults["lr"] * family.lr_factor, "layer_decay": family.layer_decay}

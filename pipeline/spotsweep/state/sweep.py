@@ -170,7 +170,7 @@ class Sweep:
 
     def resolve(self, recipe: Recipe) -> ResolvedRecipe:
         """Return the recipe with the defaults that it gets on this sweep's data."""
-        return resolve(recipe, train_images=self.metadata.data.sizes["train"], version=self.metadata.defaults)
+        return resolve(recipe, self.metadata.data.sizes["train"], self.metadata.defaults, self.task.learning_rates)
 
     def _parse_trial(self, record: dict[str, Any]) -> Trial:
         """Parse a trial's record and resolve its recipe, which version 0.2 stored with its defaults left open."""

@@ -37,6 +37,7 @@ class Task(ABC):
     metrics: ClassVar[tuple[str, ...]]  # Those that `search.metric` may name.
     headline: ClassVar[tuple[str, ...]]  # The scores that are always printed.
     refused: ClassVar[tuple[str, ...]]  # The settings that make no sense for it.
+    learning_rates: ClassVar[dict[str, float]] = {}  # The defaults of the optimizers whose usual one does not suit it.
     is_auditable: ClassVar[bool] = False
 
     def __init__(self, summary: TargetSummary) -> None:

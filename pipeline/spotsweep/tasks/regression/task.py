@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -29,6 +30,7 @@ class Regression(Task):
     metrics = ("rmse", "mae", "r2")
     headline = ("rmse", "mae", "r2", "coverage")
     refused = ("regularize.label_smoothing", "regularize.label_noise", "data.balance", *TWO_CLASS_SETTINGS)
+    learning_rates: ClassVar[dict[str, float]] = {"sgd": 0.01}  # A squared loss has no bound on its gradient.
 
     @staticmethod
     def strata(labels: Sequence[str]) -> list[str]:

@@ -108,8 +108,8 @@ def _caveats(scores: dict[str, Any]) -> Iterator[str]:
         yield f"The model does not know {_some(new)}. Those images count as mistakes. {others}"
     if any(scores["seen"].values()):
         yield (
-            f"These scores are too high: the model was trained on {scores['seen']['train']:,} of the images and chosen "
-            f"on {scores['seen']['val']:,}, counting near-copies and images of the same group. "
+            f"These scores may be too high: the model was trained on {scores['seen']['train']:,} of the images and "
+            f"chosen on {scores['seen']['val']:,}, counting near-copies and images of the same group. "
             f"{on_the_others(scores['unseen'])}"
         )
 

@@ -55,7 +55,7 @@ def next_sweep(spec: Spec, winner: Trial, remedies: dict[str, Any], folder: Path
             section, leaf = key.split(".")
             changed = with_changes(tree, {section: {leaf: {"choice": [settings[key], value]}}})
             take_first_valid(iter([(changed, f"{key}: {brief(value)} is tried beside {brief(settings[key])}.")]))
-    return NextSweep(HEADER + dump(relocated(tree, folder), is_compact=True), changes)
+    return NextSweep(HEADER + dump(relocated(tree, folder)), changes)
 
 
 def _warm_started(spec: Spec, folder: Path) -> Tree:

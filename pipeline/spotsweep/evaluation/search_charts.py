@@ -31,7 +31,8 @@ def effect(axes: Axes, key: str, trials: list[Trial], winner: Trial, metric: str
     axes.scatter(positions[::-1], scores[::-1], 26, colours[::-1], alpha=0.8, linewidths=0)
     diverged = positions[np.isnan(scores)]
     axes.plot(diverged, 0 * diverged, "x", color="black", clip_on=False, transform=axes.get_xaxis_transform())
-    axes.set(ylabel=f"validation {metric_name(metric)}")
+    axes.set_xlabel(key, parse_math=False)
+    axes.set_ylabel(f"validation {metric_name(metric)}")
 
 
 @chart

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import sys
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,8 +13,10 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.representer import SafeRepresenter
 
 from spotsweep.errors import BadInput
+from spotsweep.spec.space import KINDS
 from spotsweep.spec.spec import Spec, Tree
 
 MAX_BYTES = 100_000
@@ -66,10 +69,17 @@ def usable_name(text: str) -> str:
     return name.lstrip(" .-")[:80] or "sweep"
 
 
-def dump(tree: Tree, *, is_compact: bool = False) -> str:
-    """Return a tree as YAML, with its keys in their own order. A compact one has its innermost values on one line."""
+class _AxesOnOneLine(SafeRepresenter):
+    def represent_mapping(self, tag: Any, mapping: Any, flow_style: Any = None) -> Any:
+        return super().represent_mapping(tag, mapping, flow_style=any(kind in mapping for kind in KINDS))
+
+
+def dump(tree: Tree) -> str:
+    """Return a tree as YAML, with its keys in their own order."""
     yaml = YAML(typ="safe", pure=True)
-    yaml.default_flow_style = None if is_compact else False
+    yaml.Representer = _AxesOnOneLine
+    yaml.default_flow_style = False
+    yaml.width = sys.maxsize
     yaml.representer.sort_base_mapping_type_on_output = False
     text = io.StringIO()
     yaml.dump(tree, text)

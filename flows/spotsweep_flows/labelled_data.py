@@ -1,5 +1,6 @@
 """Reading a labelled source for a finished sweep's model, to score it or to compare it with another."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -8,9 +9,9 @@ from typing import Any
 
 from spotsweep.data.dataset import Manifest
 from spotsweep.data.overlap import DecodedSource, ListedSource, decoded_against
-from spotsweep.data.sources.detect import read_source
+from spotsweep.data.sources.detect import LABEL_KEYS, read_source
 from spotsweep.errors import BadInput
-from spotsweep.evaluation.source_scores import refuse_other_classes
+from spotsweep.evaluation.source_scores import refuse_other_labels
 from spotsweep.spec.config import Data
 from spotsweep.spec.load import with_overrides
 from spotsweep.spec.references import locate
@@ -19,43 +20,63 @@ from spotsweep.state.sweep import Sweep
 from spotsweep_flows.access.accounts import Account
 from spotsweep_flows.ui.console import progress_bar, warn
 
-LABEL_SETTINGS = {"label_pattern", "image_column", "label_column", "tag_separator", "exclude", "keep_masks"}
 BY_FOLDER = {"label_pattern": "([^/]+)/[^/]+$"}  # Detection would not take a lone folder for a class.
 
 
 def list_source(sweep: Sweep, source: str, overrides: Sequence[str], account: Account) -> ListedSource:
-    """List a source with all the sweep's `data` settings, or else those for labels, or else none, and `overrides`."""
+    """List a source as the sweep read its own, as far as those settings fit it. `overrides` always apply."""
     address = locate(source, Path.cwd())
-    if strays := [override for override in overrides if not override.startswith("data.")]:
-        raise BadInput(f"--set {strays[0]}: only keys under data apply here, such as data.label_column.")
-    own = sweep.spec.config.data.model_dump(exclude_defaults=True)
-
-    def read(settings: dict[str, Any]) -> ListedSource:
-        tree = {"data": settings | {"source": address, "task": sweep.task.name}}
-        listed = _listed(validate(with_overrides(tree, overrides)).data, sweep, account)
-        if listed.listing.task != sweep.task.name:
-            raise BadInput(f"--set data.task: the model is for {sweep.task.name}. Remove it.")
-        refuse_other_classes(sweep.task, [item.label for item in listed.listing.items])
-        return listed
-
-    for settings in filter(None, [own, {key: own[key] for key in own.keys() & LABEL_SETTINGS}]):
-        with suppress(BadInput):
-            return read(settings)
+    given = with_overrides({}, overrides)
+    if given.keys() - {"data"} or given.get("data", {}).keys() & {"source", "task"}:
+        raise BadInput("--set: only the keys that say how to read the data apply here, such as data.label_column.")
+    settings = _inherited_settings(sweep, address, given.get("data", {}))
+    fixed = {"source": address, "task": sweep.task.name} | given.get("data", {})
     try:
-        return read({})
+        listed = _without_misfits(settings, fixed, sweep, account)
     except BadInput:
         with suppress(BadInput):
-            listed = read(BY_FOLDER)
-            if len({item.label for item in listed.listing.items}) == 1:
+            listed = _listed(validate({"data": BY_FOLDER | fixed}).data, sweep, account)
+            labels = {item.label for item in listed.listing.items}
+            if len(labels) == 1 and labels <= set(sweep.task.classes):
                 return listed
         raise
+    refuse_other_labels(sweep.task, listed.listing, settings.get("label_column"))
+    return listed
+
+
+def _inherited_settings(sweep: Sweep, address: str, given: dict[str, Any]) -> dict[str, Any]:
+    data = sweep.spec.config.data
+    settings = sweep.metadata.data.detected | data.model_dump(exclude_defaults=True)
+    if address != data.source or given.keys() & set(LABEL_KEYS):
+        settings.pop("labels", None)
+    if given.keys() & {"labels", "label_pattern", "label_column"}:
+        settings.pop("label_pattern", None)
+        settings.pop("label_column", None)
+    if address != data.source and not re.search("[ ,]", "".join(sweep.task.classes)):
+        settings.pop("tag_separator", None)  # Detection cannot split a known tag, and allows for another separator.
+    return settings
+
+
+def _without_misfits(settings: dict[str, Any], fixed: dict[str, Any], sweep: Sweep, account: Account) -> ListedSource:
+    """Leave out each setting that the source refuses by name, such as a column that it lacks."""
+    try:
+        return _listed(validate({"data": settings | fixed}).data, sweep, account)
+    except BadInput as error:
+        misfit = str(error).partition(":")[0].removeprefix("data.")
+        if misfit not in settings or misfit in fixed:
+            raise
+    listed = _without_misfits({key: settings[key] for key in settings if key != misfit}, fixed, sweep, account)
+    if misfit == "group_by":
+        listed.listing.notes.append(
+            f"The sweep grouped its images by {settings[misfit]}, which this data lacks. So images of the same group "
+            "as a training image cannot be recognised, and the scores may be too high."
+        )
+    return listed
 
 
 def own_source(sweep: Sweep, account: Account) -> ListedSource:
     """List the source that a sweep was trained on."""
-    data = sweep.spec.config.data
-    locate(data.source, Path.cwd())
-    return _listed(data.model_copy(update={"task": sweep.task.name}), sweep, account)
+    return list_source(sweep, sweep.spec.config.data.source, (), account)
 
 
 def _listed(data: Data, sweep: Sweep, account: Account) -> ListedSource:

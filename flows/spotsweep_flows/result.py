@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike, fspath
@@ -129,23 +129,27 @@ class Result:
                 return score_source(classifier, sweep.task, sweep.served_objective, decoded, manifest, progress)
 
     def compare_with(self, first: "Result", source: str | None, overrides: Sequence[str]) -> "Comparison":
-        """Test this model against the first, on a source or else on this sweep's test images."""
-        from spotsweep.evaluation.comparison import Model, compare, kind_difference
-        from spotsweep_flows.labelled_data import decoded_for, list_source, own_source
+        """Test this model against the first, on a source or else on this sweep's own."""
+        from spotsweep.evaluation.comparison import Model, compare, kind_difference, label_difference
+        from spotsweep_flows.labelled_data import decoded_for, list_source
 
         with first._opened() as (first_sweep, _), self._opened() as (sweep, account):
-            sweeps = first_sweep, sweep
-            models = [
-                Model(result.classifier, own.manifest, own.spec.config.data.source)
-                for result, own in zip((first, self), sweeps, strict=True)
-            ]
-            if difference := kind_difference(models[0], sweep.task):
-                raise BadInput(f"{first._address} and {self._address} cannot be compared, since {difference}.")
-            listed = list_source(sweep, source, overrides, account) if source else own_source(sweep, account)
-            for index, own in enumerate(sweeps if source else ()):
-                with decoded_for(own, listed, account) as (_, manifest):
-                    models[index] = replace(models[index], manifest=manifest)
-            return compare(models[0], models[1], listed.listing.items, sweep.task, sweep.served_objective)
+            old = Model(first.classifier, first_sweep.manifest, first_sweep.spec.config.data.source)
+            new = Model(self.classifier, sweep.manifest, sweep.spec.config.data.source)
+            difference = kind_difference(old, sweep.task) or (not source and label_difference(old, new, sweep.task))
+            if difference:
+                raise BadInput(f"{self._address} cannot be compared with {first._address}, since {difference}.")
+            if not source and Path(new.source).is_absolute() and not Path(new.source).exists():
+                raise BadInput(f"{new.source} is gone. Give the labelled images to compare on as a third argument.")
+            listed = list_source(sweep, source or new.source, overrides, account)
+            listed_for_first = listed
+            with suppress(BadInput):  # The first sweep may group the images in a way of its own.
+                listed_for_first = list_source(first_sweep, listed.address, overrides, account)
+            with decoded_for(first_sweep, listed_for_first, account) as (_, manifest):
+                old = replace(old, manifest=manifest)
+            with decoded_for(sweep, listed, account) as (_, manifest):
+                new = replace(new, manifest=manifest)
+            return compare(old, new, listed.listing.items, sweep.task, sweep.served_objective)
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Sweep, Account]]:

@@ -16,6 +16,7 @@ import spotsweep_flows
 from spotsweep.errors import BadInput
 from spotsweep_flows.commands.evaluate import compare, evaluate
 from support import concluded, picture, spotsweep, tiny, write_photos
+from task_data import write_bands
 
 CLASSES = ("ant", "bee", "cow")
 
@@ -48,7 +49,6 @@ def result(root):
     return trained(
         root / "out",
         write_jpegs(root / "photos"),
-        model={"name": "cnn", "width": 4},
         train={"epochs": 8, "batch_size": 8},
     )
 
@@ -139,9 +139,7 @@ def test_run_takes_a_dict_and_gives_the_trials_as_a_table(here, prefect):
 def test_evaluate_counts_a_new_class_as_mistakes_and_names_an_absent_one(root, result, tmp_path):
     data = write_jpegs(tmp_path / "new", ["bee", "cow", "doe"], range(100, 110))
     (data / "bee" / "broken.jpg").write_bytes(b"")
-    scores = json.loads(
-        spotsweep("evaluate", root / "out", data, "--json", "-o", data / "a.csv").rpartition("}")[0] + "}"
-    )
+    scores = json.loads(spotsweep("evaluate", root / "out", data, "--json", "-o", data / "a.csv"))
     rows = pd.read_csv(data / "a.csv")
     assert list(rows.predicted) == [row["label"] for row in result.predict(rows.path)]
     assert scores["test"]["accuracy"] == (rows.label == rows.predicted).mean() == pytest.approx(2 / 3)
@@ -164,7 +162,7 @@ def test_evaluate_finds_training_images_that_were_renamed_or_saved_again(root, r
 
 def test_evaluate_takes_one_class_and_refuses_labels_that_the_model_does_not_know(result, tmp_path):
     assert result.evaluate(write_jpegs(tmp_path / "one", ["cow"], [100, 101]))["test"]["accuracy"] == 1
-    with pytest.raises(BadInput, match=r"None of the data's labels \(such as x, y\)"):
+    with pytest.raises(BadInput, match=r"None of the data's labels \(x, y\)"):
         result.evaluate(write_photos(tmp_path / "other", "xy", count=3))
 
 
@@ -180,3 +178,51 @@ def test_compare_uses_only_images_that_are_new_to_both(root, result, tmp_path, c
     data = shutil.copytree(root / "photos", write_jpegs(tmp_path / "new", seeds=range(100, 110)), dirs_exist_ok=True)
     compare(str(tmp_path / "weak"), str(root / "out"), str(data))
     assert re.search(r"to 1 on 30 images .* is better .*\n.*out is the better model", capsys.readouterr().out)
+
+
+def relabelled(folder, name="labels.csv", **columns):
+    """Replace the folder's labels file by one with these columns."""
+    table = pd.read_csv(folder / "labels.csv", keep_default_na=False)
+    (folder / "labels.csv").unlink()
+    table.assign(**columns).drop(columns=[] if "label" in columns else "label").to_csv(folder / name, index=False)
+    return folder
+
+
+def test_evaluate_reads_the_column_and_the_groups_that_the_sweep_did(tmp_path):
+    def source(name, start, count=20, **columns):
+        write_bands(tmp_path / name, "regression", count, start)
+        return relabelled(tmp_path / name, f"{name}.csv", **columns)
+
+    own = source("own", 0, 90, age=lambda table: table.label, patient=np.arange(90) // 3)
+    model = trained(tmp_path / "out", own, data={"label_column": "age"})
+    scores = model.evaluate(source("same", 100, 30, age=5000.5, label=1.5, patient=range(30)))
+    tested_patients = model.data["data"]["test"] // 3
+    assert scores["unseen"]["images"] == tested_patients == 30 - sum(scores["seen"].values())
+    assert scores["test"]["rmse"] < 400
+    assert "which this data lacks" in str(model.evaluate(source("ungrouped", 200, age=5000.5))["notes"])
+    with pytest.raises(BadInput, match="'12 y' is not a finite number"):
+        model.evaluate(source("typo", 300, age=["12 y", *range(19)], label=np.arange(20) / 7))
+    with pytest.raises(BadInput, match="learnt the column age, and the data has weight"):
+        model.evaluate(source("other", 400, weight=np.arange(20) / 7))
+    shutil.copytree(own, tmp_path / "weights")
+    pd.read_csv(own / "own.csv").assign(age=np.arange(90) / 7).to_csv(tmp_path / "weights" / "own.csv", index=False)
+    with pytest.raises(BadInput, match="other labels to 90 of 90"):
+        spotsweep_flows.compare(model, trained(tmp_path / "out-2", tmp_path / "weights", data={"label_column": "age"}))
+
+
+def test_evaluate_keeps_a_known_tag_whole_and_takes_images_with_no_tag(tmp_path):
+    write_bands(tmp_path / "own", "multilabel", 90)
+    model = trained(tmp_path / "out", tmp_path / "own")
+    for name, labels in (("single", ["middle band", "top"] * 5), ("none", [""] * 10)):
+        write_bands(tmp_path / name, "multilabel", 10, start=100)
+        scores = model.evaluate(relabelled(tmp_path / name, label=labels))
+        assert (scores["images"], scores["new_classes"]) == (10, [])
+
+
+def test_compare_leaves_out_training_images_that_were_saved_again(tmp_path):
+    first = trained(tmp_path / "a", write_photos(tmp_path / "png", count=30), data={"test_fraction": 0.5})
+    bmp = write_photos(tmp_path / "bmp", count=30, suffix=".bmp")
+    second = trained(tmp_path / "b", bmp, data={"test_fraction": 0.5, "split_seed": 1})
+    tables = [pd.read_csv(tmp_path / name / "predictions.csv").query("split == 'test'") for name in "ab"]
+    shared = set.intersection(*({Path(path).stem for path in table.path} for table in tables))
+    assert spotsweep_flows.compare(first, second)["images"] == len(shared) < 25

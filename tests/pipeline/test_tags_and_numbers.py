@@ -120,7 +120,6 @@ def test_a_test_split_with_no_tag_at_all_is_unlabelled(tmp_path, header, tagged,
         (["rust|dent", "Rust", "dent"], "line 3: is 'Rust' the tag 'rust' of"),
         (["[0.5, 2.5]", "[1.5, 2]"], "line 2: [0.5, 2.5] is not a list of tags"),
         (['[{"x": 1}, {"x": 2}]', "[]"], "is not a list of tags"),
-        (["[]", "[]"], "no image has a tag"),
     ],
 )
 def test_doubtful_tags_are_refused(tmp_path, cells, message):
@@ -188,7 +187,6 @@ def test_numbers_as_people_save_them(tmp_path, cells, values):
         (["1", "inf"], "line 3: the label 'inf' is not a finite number"),
         (["1", "1e999"], "line 3: the label '1e999' is not a finite number"),
         (["1", "2 kg"], "line 3: the label '2 kg'"),
-        (["2", "2.0"], "every label is 2"),
         (["NA", ""], "no image has a number"),
     ],
 )

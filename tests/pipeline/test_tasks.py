@@ -255,6 +255,14 @@ def test_a_setting_that_makes_no_sense_is_refused_by_name(finished):
             begin(finished.folder / "refused", finished.tree(**sections))
 
 
+@pytest.mark.parametrize(("task", "label"), [("multilabel", "[]"), ("multilabel", "a|b"), ("regression", "2")])
+def test_labels_that_are_all_the_same_are_refused(tmp_path, task, label):
+    write_bands(tmp_path, task, 20)
+    pd.read_csv(tmp_path / "labels.csv").assign(label=label).to_csv(tmp_path / "labels.csv", index=False)
+    with pytest.raises(BadInput, match="all the training images have the same"):
+        prepared(tmp_path, task=task)
+
+
 def test_no_module_asks_which_task_it_is():
     for file in [*ROOT.glob("pipeline/**/*.py"), *ROOT.glob("flows/**/*.py")]:
         for node in ast.walk(ast.parse(file.read_text())):
@@ -324,6 +332,29 @@ def test_an_equal_model_seldom_wins_a_comparison(task, metric, monkeypatch):
         first, second = (served_scores(task, metric, *pair) for pair in (models[:2], models[2:]))
         wins.append(second.lead_over(first, metric).is_better)
     assert np.mean(wins) <= 0.1
+
+
+def test_the_interval_of_a_small_samples_error_covers_the_truth(monkeypatch):
+    monkeypatch.setattr("spotsweep.tasks.scores.RESAMPLES", 20)
+    random, covered = np.random.default_rng(0), []
+    for _ in range(60):
+        sample = np.zeros((20, 1)), random.laplace(size=(20, 1))
+        low, high = served_scores(WIDE_NUMBERS, "rmse", sample, sample).interval("rmse")
+        covered.append(low <= 2**0.5 <= high)
+    assert np.mean(covered) >= 0.88
+
+
+def test_many_rare_tags_leave_the_splits_their_shares_and_the_score_inside_its_interval(tmp_path):
+    random = np.random.default_rng(0)
+    tags = random.random((400, 100)) < 0.3 / np.arange(1, 101)
+    np.savez(tmp_path / "a.npz", x=random.integers(256, size=(400, 8, 8), dtype=np.uint8), y=tags)
+    summary = prepared(tmp_path / "a.npz").summary
+    assert summary.sizes == pytest.approx({"train": 320, "val": 40, "test": 40}, abs=6)
+    task = task_of(summary)
+    sample = random.normal(size=(60, len(task.classes))), task.encode(prepared(tmp_path / "a.npz").manifest.labels[:60])
+    scores = served_scores(task, "map", sample, sample)
+    assert scores.intervals["map"][0] < scores.score("map") < scores.intervals["map"][1]
+    assert "fewer than 5 test images" in task.too_few_images(scores.objective)
 
 
 def test_a_probe_for_a_number_is_ridge_regression(monkeypatch):

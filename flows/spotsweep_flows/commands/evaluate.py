@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from spotsweep.data.sources.predictions import is_scored
+from spotsweep.data.sources.advice import some_of
 from spotsweep.evaluation.predictions import full_paths, header, prediction_rows
 from spotsweep.formatting import counted, metric_name, score
 from spotsweep.serving.csv import write_rows
@@ -17,7 +17,7 @@ from spotsweep.tasks.per_class import REPORTED_RATES
 from spotsweep_flows.access.output_file import writing
 from spotsweep_flows.api import load
 from spotsweep_flows.commands.options import AccountName, AsJson, Force, Overrides, SweepAddress
-from spotsweep_flows.ui.console import say, show, table, warn
+from spotsweep_flows.ui.console import say, show, table
 from spotsweep_flows.ui.display import MAX_CLASSES_SHOWN, MAX_SKIPPED_SHOWN
 
 LabelledData = Annotated[str, Parameter(help="Labelled images, in any form that `init` takes.")]
@@ -27,7 +27,7 @@ Out = Annotated[
 ]
 First = Annotated[str, Parameter(name="A", help="One sweep's folder, or its s3:// address.")]
 Second = Annotated[str, Parameter(name="B", help="The other sweep. Its metric decides.")]
-OptionalData = Annotated[str | None, Parameter(help="Labelled images to compare on. By default, B's test split.")]
+OptionalData = Annotated[str | None, Parameter(help="Labelled images to compare on. By default, B's own.")]
 
 
 def evaluate(
@@ -43,7 +43,7 @@ def evaluate(
 ) -> None:
     result = load(folder, on)
     source = locate(data, Path.cwd())
-    output = writing(out, [Path(source)], lambda file: None if force else _why_to_keep(file)) if out else nullcontext()
+    output = writing(out, [Path(source)], lambda _: None if force else "exists") if out else nullcontext()
     with output as file:
         found = result.score_source(source, overrides)
         if file:
@@ -56,12 +56,8 @@ def evaluate(
         print(json.dumps(scores, indent=1))
     else:
         _describe(scores, list(dict.fromkeys([scores["metric"], *found.task.headline])))
-    for line in _caveats(scores):
-        (warn if as_json else say)(line)
-
-
-def _why_to_keep(file: Path) -> str | None:
-    return None if is_scored(file) else "exists, and is not as `evaluate` wrote it"
+        for line in _caveats(scores):
+            say(line)
 
 
 def _describe(scores: dict[str, Any], headline: list[str]) -> None:
@@ -97,25 +93,24 @@ def _caveats(scores: dict[str, Any]) -> Iterator[str]:
         value = score(subset["test"][metric], metric)
         return f"On the other {subset['images']:,}, {metric_name(metric)} is {value} ({_interval(subset, metric)})."
 
+    yield from scores["notes"]
+    if positive := scores.get("positive"):
+        yield f"f1, precision, recall and specificity are those of the positive class, {positive}."
     for skipped in scores["skipped"][:MAX_SKIPPED_SHOWN]:
         yield f"Skipped {skipped['path']}: {skipped['reason']}."
     if len(scores["skipped"]) > MAX_SKIPPED_SHOWN:
         yield f"Skipped {len(scores['skipped']) - MAX_SKIPPED_SHOWN:,} more; --json lists them all."
     if absent := scores["absent_classes"]:
-        yield f"The data has no image of {_some(absent)}. Means of recall and AUC leave that out."
+        yield f"The data has no image of {some_of(absent, 5)}. Means of recall and AUC leave that out."
     if new := scores["new_classes"]:
         others = on_the_others(scores["known_classes"])
-        yield f"The model does not know {_some(new)}. Those images count as mistakes. {others}"
+        yield f"The model does not know {some_of(new, 5)}. Those images count as mistakes. {others}"
     if any(scores["seen"].values()):
         yield (
             f"These scores may be too high: the model was trained on {scores['seen']['train']:,} of the images and "
             f"chosen on {scores['seen']['val']:,}, counting near-copies and images of the same group. "
             f"{on_the_others(scores['unseen'])}"
         )
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
 def compare(
@@ -134,8 +129,6 @@ def compare(
         print(json.dumps(found, indent=1))
         return
     assert comparison.test
-    say(f"From {first} to {second}, {comparison.test.explain()}")
+    say(f"From {first} to {second}, {comparison.test.explain(sides=2)}")
     if better := {"first": first, "second": second}.get(found["better"]):
         say(f"{better} is the better model.")
-    if comparison.missing:
-        say(f"The source has lost or changed {counted(comparison.missing, 'test image')}, which were left out.")

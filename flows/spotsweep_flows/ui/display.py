@@ -101,7 +101,7 @@ def _seconds_left(sweep: Sweep, trials: dict[int, Trial], unfinished: list[int])
 def _test_scores(winner: Winner | ScoresWithoutLeaks, result: SweepResult) -> str:
     scores = []
     for name in dict.fromkeys([*TASKS[result.task].headline, result.metric]):
-        if winner.test.get(name) is not None and name in winner.intervals:
+        if winner.test.get(name) is not None and None not in winner.intervals.get(name, [None]):
             low, high = winner.intervals[name]
             scores.append(f"{name} {winner.test[name]:.4f} (95% interval {low:.4f} to {high:.4f})")
     return "; ".join(scores)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -44,6 +44,7 @@ class DataSummary(TargetSummary):
     skipped: list[tuple[str, str]]
     notes: list[str]
     leaks: dict[str, int] = Field(default={})  # How many `Manifest.leaks` finds, for each split that has any.
+    detected: dict[str, Any] = Field(default={})  # The keys of `data` that spell out how the source was read.
     pixel_range: tuple[float, float] | None = None  # The values of deep pixels that become black and white.
 
     @property

@@ -31,6 +31,7 @@ class DecodedSource:
         self, source: ListedSource, cache: DecodedCache, data: DataSummary, progress: ProgressCallback
     ) -> None:
         self.cache = cache
+        self.notes = source.listing.notes
         self._channels = data.channels
         images, undecoded = cache.decode(source.listing.items, progress)
         find_copies(images, cache)

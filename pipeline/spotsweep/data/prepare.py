@@ -190,6 +190,7 @@ def _store_rows(
         notes=notes + notes_on_size(original, cache.size) + task.notes(),
         leaks={split: len(found) for split, found in leaks.items()},
         pixel_range=rows.pixel_range,
+        detected=({"label_column": listing.label_column} if listing.label_column else {}) | listing.settings,
     )
     return summary, manifest
 

@@ -32,6 +32,7 @@ class Model:
     classifier: Classifier
     manifest: Manifest
     source: str
+    seen_earlier: frozenset[str] = frozenset()  # The images of the sweeps that it built on, by identity.
 
 
 @dataclass(frozen=True)
@@ -43,22 +44,19 @@ class PairedTest:
     scores: tuple[float, float]
     lead: Lead
 
-    def explain(self) -> str:
+    def explain(self, sides: int) -> str:
+        """Describe the result. Promotion asks only whether the second is better, and `compare` asks on both sides."""
         old_score, new_score = self.scores
         images = counted(self.images, "image")
         scores = f"{self.metric} went from {old_score:.4g} to {new_score:.4g} on {images} that are new to both"
-        level = f"at {CONFIDENCE:.0%} confidence"
         lead = self.lead
-        if lead.is_better:
-            return f"{scores}, which is better {level} (p = {lead.p_better:.2g})."
-        if lead.is_worse:
-            return f"{scores}, which is worse {level} (p = {lead.p_worse:.2g})."
-        undecided = f"{scores}, which shows no difference {level} (p = {min(lead.p_better, lead.p_worse):.2g})."
+        level = f"at {CONFIDENCE:.0%} confidence (p = {min(1, sides * min(lead.p_better, lead.p_worse)):.2g})"
+        if leader := lead.leader(sides):
+            return f"{scores}, which is {'better' if leader == 'second' else 'worse'} {level}."
+        undecided = f"{scores}, which shows no difference {level}."
         if lead.more_images is None:
             return f"{undecided} It takes at least {FEWEST_WINS} more images, on which the models differ, to settle it."
-        return (
-            f"{undecided} If that gap holds, about {lead.more_images:,} more images in the test split would settle it."
-        )
+        return f"{undecided} If that gap holds, about {lead.more_images:,} more images to test on would settle it."
 
 
 @dataclass(frozen=True)
@@ -71,13 +69,11 @@ class Comparison:
     def as_dict(self) -> dict[str, Any]:
         """Return what `compare --json` prints, or raise if there was nothing to compare on."""
         if not self.test:
-            cause = "The test images are gone from the source" if self.missing else "No image is new to both models"
-            raise BadInput(f"{cause}, so they cannot be compared. Give labelled images as a third argument.")
-        lead = self.test.lead
-        verdicts = {"first": lead.is_worse, "second": lead.is_better}
-        found = {"metric": self.test.metric, "images": self.test.images, "scores": self.test.scores, **asdict(lead)}
-        better = next((name for name, is_better in verdicts.items() if is_better), None)
-        return {"format": 1} | jsonable(found) | {"better": better, "missing": self.missing}
+            raise BadInput("No image is new to both models. Give labelled images to compare on as a third argument.")
+        better = self.test.lead.leader(sides=2)
+        found = {"metric": self.test.metric, "images": self.test.images, "scores": self.test.scores}
+        found |= asdict(self.test.lead) | ({"more_images": None} if better else {})
+        return {"format": 1} | jsonable(found) | {"better": better}
 
 
 def kind_difference(first: Model, task: Task) -> str | None:
@@ -91,20 +87,24 @@ def task_difference(first: Model, second: Model, task: Task) -> str | None:
         return difference
     if lost := [name for name in first.classifier.classes if name not in second.classifier.classes]:
         return f"it lacks the class {lost[0]!r}"
-    pairs = _shared_labels(first, second, task)
-    if len(pairs) >= MIN_SHARED_IMAGES and len(set(pairs)) > 1:
-        if _kappa(pairs[:MAX_SHARED_IMAGES], task) >= MIN_KAPPA:
-            return None
-        relabelled = sum(old != new for old, new in pairs)
-        return f"its data gives other labels to {relabelled:,} of {len(pairs):,} shared images"
-    if first.source == second.source:
+    if difference := label_difference(first, second, task):
+        return difference
+    if first.source == second.source or _shared_labels(first, second, task):
         return None
     return f"its data is {second.source}, which has too few images in common with {first.source}"
 
 
+def label_difference(first: Model, second: Model, task: Task) -> str | None:
+    """Return how the two data sets disagree, if they label the images that they share in unrelated ways."""
+    pairs = _shared_labels(first, second, task)
+    if not pairs or _kappa(pairs[:MAX_SHARED_IMAGES], task.knowing(first.classifier.classes)) >= MIN_KAPPA:
+        return None
+    return f"its data gives other labels to {sum(old != new for old, new in pairs):,} of {len(pairs):,} shared images"
+
+
 def compare(first: Model, second: Model, items: list[Item], task: Task, objective: Objective) -> Comparison:
     """Compare the models on the second one's test images, found among `items`, by its task and its objective."""
-    group_of = unseen_images(first.manifest, second.manifest)
+    group_of = unseen_images(first.manifest, second.manifest, first.seen_earlier)
     images = _find(set(group_of), _likeliest_first(items, second.manifest, group_of))
     found: list[str] = []
     outputs: dict[Classifier, list[np.ndarray]] = {first.classifier: [], second.classifier: []}
@@ -129,13 +129,13 @@ def compare(first: Model, second: Model, items: list[Item], task: Task, objectiv
     return Comparison(PairedTest(metric, len(found), scores, new.lead_over(old, metric)), len(group_of) - len(found))
 
 
-def unseen_images(first: Manifest, second: Manifest) -> dict[str, str]:
+def unseen_images(first: Manifest, second: Manifest, also_seen: frozenset[str] = frozenset()) -> dict[str, str]:
     """Return the second manifest's test images whose group neither model has seen, as that group by image identity.
 
     A group that only one of the two sweeps knew of counts for both. An image with no group is a group of its own.
     """
     groups_of = _groups_by_identity([second, first])
-    seen: set[str] = set()
+    seen = {name for identity in also_seen for name in (identity, *groups_of[identity])}
     for manifest in (first, second):
         for identity, split in zip(manifest.identities, manifest.splits, strict=True):
             if split != "test":
@@ -162,14 +162,18 @@ def _labels(manifest: Manifest) -> dict[str, str]:
 
 
 def _shared_labels(first: Model, second: Model, task: Task) -> list[tuple[str, str]]:
-    """Return both labels of each image that the models share, unless the second label names a new class."""
+    """Return both labels of each image that the models share, unless the second label names a new class.
+
+    It returns nothing if there are too few to tell whether the two data sets agree.
+    """
     first_labels = _labels(first.manifest)
     known = set(first.classifier.classes)
-    return [
+    pairs = [
         (first_labels[identity], label)
         for identity, label in _labels(second.manifest).items()
         if identity in first_labels and known.issuperset(task.classes_in(label))
     ]
+    return pairs if len(pairs) >= MIN_SHARED_IMAGES and len(set(pairs)) > 1 else []
 
 
 def _kappa(pairs: list[tuple[str, str]], task: Task) -> float:

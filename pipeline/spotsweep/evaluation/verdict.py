@@ -22,6 +22,8 @@ class Verdict:
 
 def verdict(train: float, val: float, val_images: float, recipe: Recipe) -> Verdict:
     """Diagnose the fit. `train` and `val` are scores of at most 1, both measured in evaluation mode."""
+    if math.isnan(train - val):
+        return Verdict("of unknown fit", "There are too few images to tell.", {})
     noise = 2 * math.sqrt(max(0, val * (1 - val)) / val_images)
     if train - val > max(OVERTRAINED_GAP, noise):
         meaning = "It does clearly better on images that it has seen. More images help most."

@@ -45,6 +45,16 @@ def bootstrap(statistic: Callable[[np.ndarray], Any], groups: np.ndarray, resamp
     return np.where(defined, ends, np.nan)
 
 
+def bootstrap_t(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Return the studentised bootstrap's interval for the mean of the values."""
+
+    def pivot(rows: np.ndarray) -> float:
+        deviation = values[rows].std()
+        return (values[rows].mean() - values.mean()) / deviation if deviation else np.nan
+
+    return values.mean() - values.std() * bootstrap(pivot, groups)[::-1]
+
+
 def groups_matter(groups: np.ndarray) -> bool:
     """Whether enough images share groups for that to widen an interval, were each group's images to score alike."""
     sizes = np.unique_counts(groups).counts

@@ -7,7 +7,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-CONFIDENCE = 0.95  # One-sided.
+CONFIDENCE = 0.95
 POWER = 0.8  # The chance that the further images which a verdict asks for do settle it.
 PERMUTATIONS = 4096  # With up to 12 groups on which the models differ, these are all that there are.
 SWAPS = 399  # For a metric that must be computed again after each permutation.
@@ -27,11 +27,12 @@ class Lead:
 
     @property
     def is_better(self) -> bool:
-        return self.p_better <= 1 - CONFIDENCE
+        return self.leader(sides=1) == "second"
 
-    @property
-    def is_worse(self) -> bool:
-        return self.p_worse <= 1 - CONFIDENCE
+    def leader(self, sides: int) -> str | None:
+        """Return `first` or `second`, if that model leads by more than chance in a test with so many sides."""
+        p_values = {"first": self.p_worse, "second": self.p_better}
+        return next((name for name, p_value in p_values.items() if sides * p_value <= 1 - CONFIDENCE), None)
 
 
 def lead_of_gains(gains: np.ndarray, groups: np.ndarray, penalties: tuple[float, float] = (0, 0)) -> Lead:

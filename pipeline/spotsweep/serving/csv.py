@@ -24,6 +24,7 @@ def as_csv(rows: Iterable[Iterable[object]]) -> bytes:
 
 def _cell(value: object) -> object:
     if isinstance(value, float):
-        digits = 6 if abs(value) < 1 else 10  # A predicted number may be large, and vary little.
-        return "" if math.isnan(value) else f"{value:.{digits}g}"
+        if abs(value) > 1:  # It may be a predicted number, which can be large and vary little.
+            return f"{value:.15g}"
+        return "" if math.isnan(value) else f"{value:.6g}"
     return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value

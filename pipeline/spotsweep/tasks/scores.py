@@ -12,7 +12,7 @@ from spotsweep.scoring.objective import Objective
 from spotsweep.scoring.rules import Rule
 from spotsweep.scoring.significance import Lead
 
-SLOW_METRICS = ("auc", "map", "loss")  # They need more than the decisions, and get fewer resamples.
+RANKED_METRICS = ("auc", "map", "loss")  # They need more than the decisions, and get fewer resamples.
 SLOW_RESAMPLES = 200
 
 Rows = np.ndarray | slice
@@ -96,8 +96,10 @@ class Scores(ABC):
         formula = self._formula_intervals.get(metric)
         if formula is not None and not self._doubts_formulas:
             return formula
-        resampled = bootstrap(partial(self.score, metric), self.groups, resamples_for(metric))
-        return resampled if formula is None else widest(formula, resampled)
+        return self._resampled(metric) if formula is None else widest(formula, self._resampled(metric))
+
+    def _resampled(self, metric: str) -> np.ndarray:
+        return bootstrap(partial(self.score, metric), self.groups, resamples_for(metric))
 
     @property
     def _doubts_formulas(self) -> bool:
@@ -115,4 +117,4 @@ class Scores(ABC):
 
 
 def resamples_for(metric: str) -> int:
-    return SLOW_RESAMPLES if metric in SLOW_METRICS else RESAMPLES
+    return SLOW_RESAMPLES if metric in RANKED_METRICS else RESAMPLES

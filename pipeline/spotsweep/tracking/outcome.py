@@ -48,7 +48,11 @@ def publish(mirror: Mirror, sweep: Sweep, result: SweepResult, files: Files) -> 
 
 
 def _spec_and_manifest(sweep: Sweep) -> Files:
-    return {"sweep.yaml": dump(sweep.spec.tree).encode(), keys.MANIFEST: sweep.manifest.model_dump_json().encode()}
+    """Return what promotion needs to know which images a model has seen."""
+    files = {"sweep.yaml": dump(sweep.spec.tree).encode(), keys.MANIFEST: sweep.manifest.model_dump_json().encode()}
+    if sweep.spec.config.model.weights:
+        files[keys.WARM_START] = sweep.warm_start.model_dump_json().encode()
+    return files
 
 
 def _model_identity(sweep: Sweep, result: SweepResult, model: Files) -> str:

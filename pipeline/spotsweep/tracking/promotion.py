@@ -19,6 +19,7 @@ from spotsweep.serving.classifier import Classifier
 from spotsweep.serving.predict import load_classifier
 from spotsweep.state import keys
 from spotsweep.state.sweep import Sweep
+from spotsweep.state.warm_start import WarmStart
 from spotsweep.tracking.model import IDENTITY_TAG
 from spotsweep.tracking.server import connect
 
@@ -81,9 +82,14 @@ def _download_champion(client: MlflowClient, version: ModelVersion) -> Model:
     run_id = str(version.run_id)
     with tempfile.TemporaryDirectory() as scratch:
         manifest = Path(client.download_artifacts(run_id, keys.MANIFEST, scratch)).read_bytes()
+        start = WarmStart()
+        if any(file.path == keys.WARM_START for file in client.list_artifacts(run_id)):
+            file = Path(client.download_artifacts(run_id, keys.WARM_START, scratch))
+            start = WarmStart.model_validate_json(file.read_bytes())
         spec = Path(client.download_artifacts(run_id, "sweep.yaml", scratch)).read_bytes()
     source = YAML(typ="safe", pure=True).load(spec)["data"]["source"]
-    return Model(_download_classifier(client, version), Manifest.model_validate_json(manifest), source)
+    seen = frozenset(identity for identity, split in start.splits.images.items() if split != "test")
+    return Model(_download_classifier(client, version), Manifest.model_validate_json(manifest), source, seen)
 
 
 def _download_classifier(client: MlflowClient, version: ModelVersion) -> Classifier:
@@ -94,7 +100,7 @@ def _download_classifier(client: MlflowClient, version: ModelVersion) -> Classif
 
 def _explain(comparison: Comparison) -> str:
     if comparison.test:
-        text = comparison.test.explain()
+        text = comparison.test.explain(sides=1)
     elif comparison.missing:
         text = "the models could not be compared."
     else:

@@ -163,7 +163,8 @@ class ClassScores(PerClassScores):
         return paired.Predictions(self.decisions, log_softmax(self.logits).clip(min=math.log(MIN_PROBABILITY)))
 
     def details(self) -> dict[str, Any]:
-        return super().details() | {"confusions": [confusion._asdict() for confusion in self.confusions]}
+        positive = None if self.objective.positive is None else self.rule.classes[self.objective.positive]
+        return super().details() | {"positive": positive, "confusions": [pair._asdict() for pair in self.confusions]}
 
     def rule_details(self) -> dict[str, Any]:
         return {"temperature": self.rule.temperature, "threshold": self.threshold}

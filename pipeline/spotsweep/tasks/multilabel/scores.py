@@ -66,6 +66,11 @@ class TagScores(PerClassScores):
         """An image's tags may be wrong together, which the formulas leave out."""
         return True
 
+    def _resampled(self, metric: str) -> np.ndarray:
+        """Resampling shifts a mean over tags that have few images, so the interval is moved back onto the score."""
+        ends = super()._resampled(metric)
+        return (ends - ends.mean() + self.score(metric)).clip(0, 1) if metric == "map" else ends
+
     @cached_property
     def _formula_intervals(self) -> dict[str, np.ndarray | None]:
         macro_f1 = mean_interval(self.rates["f1"], self.class_intervals["f1"])

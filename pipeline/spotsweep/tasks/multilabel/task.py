@@ -15,8 +15,12 @@ from spotsweep.spec.config import Config
 from spotsweep.tasks.base import TWO_CLASS_SETTINGS, Task
 from spotsweep.tasks.multilabel.calibration import fit_platt, fit_thresholds
 from spotsweep.tasks.multilabel.scores import TagScores
-from spotsweep.tasks.scores import SLOW_METRICS
+from spotsweep.tasks.scores import RANKED_METRICS
 from spotsweep.tasks.targets import LabelsBySplit, TargetSummary, in_order
+
+MIN_STRATUM = 10  # Each stratum gives the held-out splits an image, so smaller ones are pooled.
+SMALL_STRATA = "[]"
+FEW_POSITIVES = 5
 
 
 class MultiLabel(Task):
@@ -34,12 +38,14 @@ class MultiLabel(Task):
         """An image counts for its rarest tag, which is the one that a split is likeliest to lack."""
         tags = list(map(json.loads, labels))
         counts = Counter(chain.from_iterable(tags))
-        return [min(own, key=lambda tag: (counts[tag], tag), default="") for own in tags]
+        rarest = [min(own, key=lambda tag: (counts[tag], tag), default="") for own in tags]
+        sizes = Counter(rarest)
+        return [tag if sizes[tag] >= MIN_STRATUM else SMALL_STRATA for tag in rarest]
 
     @classmethod
     def summarise(cls, labels: LabelsBySplit, order: list[str]) -> TargetSummary:
         if len(set(labels["train"])) < 2:
-            raise BadInput("data.source: all the training images have the same tags, so there is nothing to learn.")
+            raise BadInput("data.source: all the training images have the same tags. Check data.label_column.")
         counts = {split: Counter(chain.from_iterable(map(json.loads, labels[split]))) for split in labels}
         tags = in_order(set().union(*counts.values()), order)
         return TargetSummary(
@@ -76,7 +82,7 @@ class MultiLabel(Task):
         self, objective: Objective, outputs: np.ndarray, targets: np.ndarray, balance: str, *, for_selection: bool
     ) -> TagRule:
         ones = np.ones(len(self.classes))
-        if for_selection and objective.metric in SLOW_METRICS:  # They need no thresholds.
+        if for_selection and objective.metric in RANKED_METRICS:  # They need no thresholds.
             return TagRule(self.classes, scale=ones, offset=0 * ones, thresholds=ones / 2)
         scale, offset = fit_platt(outputs, targets)
         return TagRule(self.classes, scale, offset, fit_thresholds(outputs, targets))
@@ -86,6 +92,15 @@ class MultiLabel(Task):
     ) -> TagScores:
         assert isinstance(rule, TagRule)
         return TagScores(objective, rule, outputs, targets, groups)
+
+    def too_few_images(self, objective: Objective) -> str | None:
+        rare = sum(0 < count < FEW_POSITIVES for count in self.summary.counts["test"])
+        if rare <= len(self.classes) / 10:
+            return None
+        return (
+            f"{rare:,} of the {len(self.classes):,} tags have fewer than {FEW_POSITIVES} test images. Their average "
+            "precision is noisy, and higher than it would be on more images, so the mean over tags is too."
+        )
 
     def _objective(self, config: Config, defaults: int) -> Objective:
         return Objective(metric=config.search.metric or "map")

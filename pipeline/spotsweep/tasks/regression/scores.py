@@ -7,12 +7,13 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from spotsweep.scoring.intervals import wilson
+from spotsweep.scoring.intervals import bootstrap_t, widest, wilson
 from spotsweep.scoring.rules import NumberRule
 from spotsweep.scoring.significance import Lead, lead_of_gains
 from spotsweep.tasks.scores import ALL, Fit, Rows, Scores
 
-ERROR_METRICS = ("rmse", "mae", "r2")
+METRICS = ("rmse", "mae", "r2")
+MIN_IMAGES = 5  # Fewer give no interval.
 BASELINE = "baseline_"  # The prefix of the scores of always predicting the training split's mean.
 
 
@@ -48,8 +49,26 @@ class NumberScores(Scores):
 
     @cached_property
     def _formula_intervals(self) -> dict[str, np.ndarray | None]:
-        resampled = [*ERROR_METRICS, *(BASELINE + metric for metric in ERROR_METRICS)]
+        resampled = [*METRICS, *(BASELINE + metric for metric in METRICS)]
         return dict.fromkeys(resampled) | {"coverage": wilson(self.is_covered.sum(), len(self))}
+
+    def _resampled(self, metric: str) -> np.ndarray:
+        """Errors are skewed, so a percentile bootstrap of few images is too narrow. A studentised one widens it."""
+        if len(np.unique(self.groups)) < MIN_IMAGES:
+            return np.full(2, np.nan)
+        ends = super()._resampled(metric)
+        if metric not in METRICS:
+            return ends
+        least, most = bootstrap_t(self.error_sizes ** (1 if metric == "mae" else 2), self.groups).clip(min=0)
+        extremes = [
+            _score(metric, np.array([end if metric == "mae" else end**0.5]), self.targets) for end in (least, most)
+        ]
+        return widest(ends, np.sort(extremes))
+
+    def show(self, value: float) -> str:
+        """Format a label or a prediction to a thousandth of the targets' spread."""
+        decimals = max(0, 3 - math.floor(math.log10(self.rule.std)))
+        return f"{value:,.{decimals}f}"
 
     @cached_property
     def fit(self) -> Fit:

@@ -44,7 +44,7 @@ class Regression(Task):
     def summarise(cls, labels: LabelsBySplit, order: list[str]) -> TargetSummary:
         values = np.array(labels["train"], float)
         if len(np.unique(values)) < 2:
-            raise BadInput("data.source: all the training images have the same number, so there is nothing to learn.")
+            raise BadInput("data.source: all the training images have the same number. Check data.label_column.")
         return TargetSummary(
             task=cls.name,
             classes=[],

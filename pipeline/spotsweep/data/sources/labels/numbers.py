@@ -31,9 +31,8 @@ def read_numbers(listing: Listing, data: Data) -> None:
     values = _values(listing.places())
     listing.items = _one_row_each(listing, values)
     distinct = sorted(set(values.values()))
-    if len(distinct) < 2:
-        found = f"every label is {distinct[0]:g}" if distinct else "no image has a number"
-        raise BadInput(f"data.source: {found}, so there is nothing to predict. Check data.label_column.")
+    if not distinct:
+        raise BadInput("data.source: no image has a number, so there is nothing to predict. Check data.label_column.")
     for item in listing.items:
         item.label = repr(values[item.label])
     listing.class_order = []

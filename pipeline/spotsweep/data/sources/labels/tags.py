@@ -11,7 +11,6 @@ from spotsweep.data.sources.advice import some_of
 from spotsweep.data.sources.files import file_name, folder_of
 from spotsweep.data.sources.labels.checks import most_held_out, note_unlabelled, refuse_two_spellings
 from spotsweep.data.sources.labels.tag_cells import find_separator, split_cells
-from spotsweep.errors import BadInput
 from spotsweep.spec.config import Data
 
 Tags = Mapping[str, list[str]]  # The tags in each cell.
@@ -26,8 +25,6 @@ def read_tags(listing: Listing, data: Data) -> None:
     for cell, place in cells.items():
         for tag in tags[cell]:
             places.setdefault(tag, place)
-    if not places:
-        raise BadInput("data.source: no image has a tag, so there is nothing to predict. Check data.label_column.")
     if data.check_labels:
         refuse_two_spellings(places, "tag")
     _drop_unlabelled_splits(listing, tags)

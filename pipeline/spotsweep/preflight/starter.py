@@ -19,7 +19,6 @@ from spotsweep.tasks.registry import TASKS
 
 FEW_IMAGES = 10_000  # Small images are trained on from scratch if there are more.
 SMALLEST_PHOTO = 24  # Below this side, a pretrained network has nothing to recognise.
-SMALL_VALIDATION = 200  # With fewer validation images, trials are cross-validated.
 MIN_GROUPS_FOR_FOLDS = 10  # Each fold needs a group, and so does the test split. A lone image counts as one.
 BACKBONE_SECONDS = 130  # On a CPU, a backbone that would take longer is left out, unless it is one of the two quickest.
 FLOAT32_COST = 3  # Test images run in float32, which takes this many times as long.
@@ -81,10 +80,11 @@ def starter(listing: Listing, data: Data, name: str, gpu: bool, overrides: Seque
 def training_sections(listing: Listing, data: Data, gpu: bool) -> str:
     """Return the sections of a sweep file that say what to train, as YAML."""
     count = len(listing.items)
-    has_small_validation = _split_size(listing, "val", data.val_fraction) < SMALL_VALIDATION
+    task = TASKS[listing.task]
+    has_small_validation = _split_size(listing, "val", data.val_fraction) < task.enough_validation
     groups = {item.group or item.name for item in listing.items if item.split != "test"}
     folds = FOLDS if has_small_validation and len(groups) >= MIN_GROUPS_FOR_FOLDS else ""
-    smoothing = "" if "regularize.label_smoothing" in TASKS[listing.task].refused else SMOOTHING
+    smoothing = "" if "regularize.label_smoothing" in task.refused else SMOOTHING
     if suits_pretrained(listing, data):
         backbones = _affordable_backbones(count, _split_size(listing, "test", data.test_fraction), gpu)
         return PRETRAINED.format(

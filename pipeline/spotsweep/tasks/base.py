@@ -38,6 +38,7 @@ class Task(ABC):
     headline: ClassVar[tuple[str, ...]]  # The scores that are always printed.
     refused: ClassVar[tuple[str, ...]]  # The settings that make no sense for it.
     learning_rates: ClassVar[dict[str, float]] = {}  # The defaults of the optimizers whose usual one does not suit it.
+    enough_validation: ClassVar[int] = 400  # With fewer validation images, the starter sweep is cross-validated.
     is_auditable: ClassVar[bool] = False
 
     def __init__(self, summary: TargetSummary) -> None:

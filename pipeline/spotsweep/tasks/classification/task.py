@@ -26,6 +26,7 @@ class Classification(Task):
     metrics = ("accuracy", "balanced_accuracy", "f1", "macro_f1", "auc", "loss")
     headline = ("accuracy",)
     refused = ("train.loss",)
+    enough_validation = 200  # It has only a temperature to fit, and no interval or threshold for each class.
     is_auditable = True
 
     @staticmethod

@@ -201,9 +201,10 @@ class Evaluate(Section):
 class Cloud(Section):
     instance_types: list[str] = setting(
         ["g6.xlarge", "g5.xlarge", "g4dn.xlarge"],
-        "The EC2 instance types to choose from. The cheapest that has capacity is launched.",
+        "The EC2 instance types to choose from. The one that has capacity and does the work cheapest is launched.",
         min_length=1,
     )
+    spot_only: bool = setting(False, "Wait for spot capacity, and never fall back to on-demand instances.")
     instances: Count = setting(1, "How many instances run at once.", le=64)
     max_cost_usd: Positive = setting(
         10.0, "The most that the sweep may spend on instances, in US dollars, over all its launches."
@@ -216,6 +217,11 @@ class Cloud(Section):
     tags: dict[str, str] = setting({}, "Tags to add to the sweep's instances and volumes.", max_length=40)
     image: str | None = setting(
         None, "The tag or digest of a worker image in the stack's repository. With it, no image is built."
+    )
+    build: Literal["auto", "local", "codebuild"] = setting(
+        "auto",
+        "Where the worker's dependencies are built. `auto` uses CodeBuild unless this computer has a container engine "
+        "of the instances' architecture.",
     )
 
     @model_validator(mode="after")

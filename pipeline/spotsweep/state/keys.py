@@ -1,6 +1,6 @@
 """Every key of the sweep folder. The spellings are part of the stored format, so none may change.
 
-A cloud sweep also has `launches/` and `heartbeats/`, which belong to the ledger in `spotsweep_aws`.
+A cloud sweep also has `launches/`, `heartbeats/` and `supervisors/`, which belong to `spotsweep_aws`.
 """
 
 METADATA = "sweep.json"

@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint bench
 
 demo: .venv/.installed
 	$(BIN)/spotsweep run examples/demo.yaml --on moto --interrupt 1
 
 test: .venv/.installed
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow'
+
+test-slow: .venv/.installed
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

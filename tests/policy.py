@@ -22,8 +22,13 @@ elif "spotsweep_flows" in sys.orig_argv:
     from spotsweep_aws.rehearsal.strict import Strict
     call = Strict.call
     Strict.call = lambda self, *a: record("controller", *a[:3]) or call(self, *a)
+elif "spotsweep_flows.servers.shared" in sys.orig_argv and "moto" in sys.orig_argv:
+    from spotsweep_aws.rehearsal.strict import Strict
+    call = Strict.call
+    Strict.call = lambda self, *a: record("function", *a[:3]) or call(self, *a)
 """
 ARN = "arn:aws:{}:us-east-1:123456789012:{}"
+POLICIES = {"worker": "work", "deployer": "deploy", "function": "supervise", "builder": "build", "scheduler": "remove"}
 S3_ACTIONS = {"ListObjectsV2": "ListBucket", "HeadObject": "GetObject"}
 
 
@@ -71,6 +76,13 @@ def permissions(aws, stack, service, operation, request):
     elif service == "ssm":
         arn = ARN.format("ssm", f"parameter{request['Name']}")
         yield action, arn.replace("123456789012", "") if request["Name"].startswith("/aws/") else arn, {}
+    elif service == "codebuild":
+        project = request.get("projectName") or request["ids"][0].partition(":")[0]
+        yield action, ARN.format("codebuild", f"project/{project}"), {}
+    elif service == "logs":
+        yield action, ARN.format("logs", f"log-group:{request['logGroupName']}"), {}
+    elif service == "lambda":
+        yield "lambda:InvokeFunction", request["FunctionName"], {}
     elif "repositoryName" in request:
         yield action, ARN.format("ecr", f"repository/{request['repositoryName']}"), {}
     elif service == "cloudformation":
@@ -90,13 +102,9 @@ def statements(aws, stack, who):
             "Document"
         ]
     else:
-        profile = iam.get_instance_profile(InstanceProfileName=stack.outputs["WorkerProfile"].split("/")[-1])[
-            "InstanceProfile"
-        ]
-        role = profile["Roles"][0]["RoleName"] if who == "worker" else stack.outputs["DeployRole"].split("/")[-1]
-        document = iam.get_role_policy(RoleName=role, PolicyName="work" if who == "worker" else "deploy")[
-            "PolicyDocument"
-        ]
+        roles = [role["RoleName"] for role in iam.list_roles()["Roles"] if role["RoleName"].startswith(f"{stack.name}-")]
+        (role,) = (role for role in roles if POLICIES[who] in iam.list_role_policies(RoleName=role)["PolicyNames"])
+        document = iam.get_role_policy(RoleName=role, PolicyName=POLICIES[who])["PolicyDocument"]
     return ast.literal_eval(str(document))["Statement"]  # moto gives a role's policy back as its repr.
 
 

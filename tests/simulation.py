@@ -1,4 +1,7 @@
-"""The real controller, ledger, budget and claims on moto, under a fake clock, with pretend workers and faults."""
+"""The real controllers, ledger, budget and claims on moto, under a fake clock, with pretend workers and faults.
+
+The function is the real one too. It is invoked between ticks, and in the middle of the other controller's steps.
+"""
 
 import copy
 import functools
@@ -6,9 +9,10 @@ import random
 import threading
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
-from botocore.exceptions import ReadTimeoutError
+from botocore.exceptions import ClientError, ReadTimeoutError
 from moto.core import DEFAULT_ACCOUNT_ID
 from moto.ec2.models import ec2_backends
 
@@ -22,13 +26,17 @@ from spotsweep_aws.account import Aws, Timing, tags_of
 from spotsweep_aws.ec2 import deadman, reaper
 from spotsweep_aws.ec2.budget import ADDRESS_PRICE, GIB_PRICE, Budget
 from spotsweep_aws.ec2.ledger import Exit, Ledger
+from spotsweep_aws.ec2.runs import RUN_PREFIX, RunRecords
 from spotsweep_aws.rehearsal.connect import dummy_session
 from spotsweep_aws.rehearsal.strict import Strict, list_price, refuse, spot_price
 from spotsweep_aws.rehearsal.world import World
+from spotsweep_aws.schedules import schedules_of
 from spotsweep_aws.stack import deploy
 from spotsweep_flows.access.accounts import RehearsalAccount
-from spotsweep_flows.backends.ec2_fleet import Ec2Fleet, launch_context, release_all
+from spotsweep_flows.backends.ec2_fleet import Ec2Fleet, release_all
 from spotsweep_flows.controller.supervise import control
+from spotsweep_worker.function import Event, invoke
+from spotsweep_worker.work import launch_context
 from support import resolved, tiny
 
 SESSION = dummy_session()
@@ -69,22 +77,31 @@ class Faults:
     throttling: float = 0
     lost_reply: float = 0
     death: float = 0
+    function_death: float = 0
+    overlap: float = 0  # That the function takes a step just before the call, though another controller is at work.
     cancel: float = 0
     reclaim: float = 0
     hang: float = 0  # The whole machine, though it passes EC2's status checks.
     no_capacity: float = 0
     lag: float = 0
+    shutdown: float = 0  # Seconds for which an instance is `shutting-down`.
+    poweroff: float = 0  # Seconds for which an instance is still `running` after its worker's exit.
+    notice: float = 0.5  # That a reclaim comes with one.
+    spot_vcpus: float = 64
+    quota_lag: float = 0
     cancel_at: int | None = None  # The number of the controller's call that a cancel comes just before.
     refusal: str = "InsufficientInstanceCapacity"
     errors: dict = field(default_factory=dict)  # The code with which an operation always fails.
+    function_errors: dict = field(default_factory=dict)  # Likewise, for the function alone.
     ending: str | None = None  # With which every instance dies before its worker starts.
     idle: str | None = None  # The reason with which every worker ends, having done nothing.
 
 
 class FaultyAws(Strict):
     def __init__(self, simulation):
-        super().__init__(simulation.timing, lag=simulation.faults.lag)
-        self._simulation = simulation
+        super().__init__(simulation.plain, lag=simulation.faults.lag)
+        self._simulation, faults = simulation, simulation.faults
+        self.shutdown_seconds, self.spot_vcpus, self.quota_lag = faults.shutdown, faults.spot_vcpus, faults.quota_lag
 
     def refusal(self, market, instance_type, zone):
         simulation = self._simulation
@@ -92,7 +109,10 @@ class FaultyAws(Strict):
         return simulation.faults.refusal if luck < simulation.faults.no_capacity else None
 
     def call(self, service, operation, request, moto):
-        if code := self._simulation.faults.errors.get(operation):
+        simulation, faults = self._simulation, self._simulation.faults
+        if simulation.invocations:
+            simulation.function_calls.append((service, operation, request))
+        if code := (faults.errors | (faults.function_errors if simulation.invocations else {})).get(operation):
             refuse(code)
         return self._simulation.disturb(lambda: Strict.call(self, service, operation, request, moto))
 
@@ -100,19 +120,23 @@ class FaultyAws(Strict):
 class Worker:
     def __init__(self, simulation, tags):
         self._simulation, self._ledger, self._claims = simulation, Ledger(simulation.store), Claims(simulation.store)
-        self._launch, self._task, self._left = self._ledger.launches()[int(tags["spotsweep:launch"])], None, 0
+        self._launch, self._task = self._ledger.launches()[int(tags["spotsweep:launch"])], None
+        self._task_ends_at, self._off_at = 0, None
         luck, faults = simulation.random.random, simulation.faults
         will_be_reclaimed = tags["rehearsal:market"] == "spot" and luck() < faults.reclaim
         self._reclaim_at = simulation.now + 400 * luck() if will_be_reclaimed else float("inf")
-        self._has_notice = luck() < 0.5
+        self._has_notice = luck() < faults.notice
         self._hang_at = simulation.now + 600 * luck() if luck() < faults.hang else float("inf")
 
     def _exit(self, reason):
         self._ledger.record(self._launch.number, "exit", Exit(at=self._simulation.now, reason=reason))
-        return "Client.InstanceInitiatedShutdown"
+        self._off_at = self._simulation.now + self._simulation.faults.poweroff
+        return self.ending()
 
     def ending(self):
         simulation, faults = self._simulation, self._simulation.faults
+        if self._off_at:
+            return "Client.InstanceInitiatedShutdown" if simulation.now >= self._off_at else None
         assert not simulation.store.get(f"ended/{self._launch.machine}"), "a running machine was declared to have ended"
         simulation.store.put(f"logs/{self._launch.machine}.log", b"the last words of the machine")
         if faults.ending:
@@ -133,8 +157,7 @@ class Worker:
 
     def _work(self):
         simulation = self._simulation
-        self._left -= TICK
-        if self._task and self._left <= 0:
+        if self._task and simulation.now >= self._task_ends_at:
             simulation.finish(self._task)
             self._task = None
         if self._task is None:
@@ -142,10 +165,13 @@ class Worker:
                 task: claim for task, claim in self._claims.survey(simulation.pending()).items() if not claim.holder
             }
             self._task = next((t for t in free if self._claims.take(t, free[t], f"{self._launch.machine}.0")), None)
-            self._left = TRIAL_SECONDS
+            self._task_ends_at = simulation.now + TRIAL_SECONDS
         return None if self._task else self._exit("drained")
 
     def shut_down(self):
+        is_listening = not self._off_at and self._simulation.now < min(self._hang_at, self._reclaim_at)
+        if is_listening and self._ledger.launches()[self._launch.number].stopped:
+            self._exit("stopped")
         return True
 
 
@@ -155,10 +181,10 @@ def client_of(service, **settings):
     return Aws(SESSION).client(service)
 
 
-def deployed():
+def deployed(**parameters):
     session = dummy_session()
-    Strict(Timing()).install(session)
-    return deploy(Aws(session), "spotsweep", {}, {"team": "vision"})[0]
+    Strict(aws := Aws(session)).install(session)
+    return deploy(aws, "spotsweep", parameters, {"team": "vision"})[0]
 
 
 class ClockedFleet(Ec2Fleet):
@@ -186,25 +212,29 @@ class ClockedFleet(Ec2Fleet):
                 self._clock.resume()
 
     def stop(self):
-        super().stop()
-        self._clock.resume()
+        try:
+            super().stop()
+        finally:
+            self._clock.resume()
 
 
 class Simulation:
-    def __init__(self, stack, inputs, faults, seed=0, budget=None, trials=4):
+    def __init__(self, stack, inputs, faults, seed=0, budget=None, trials=4, poll=TICK):
+        self.cloud, self.has_function, self.due_events, self.last_event = {}, True, [], None
+        self.invocations, self.function_calls = 0, []  # How many are under way, and what they have all called.
         ec2_backends[DEFAULT_ACCOUNT_ID]["us-east-1"].reservations.clear()  # Those of earlier simulations.
         self.stack, self.faults, self.seed, self.random = stack, faults, seed, random.Random(seed)
         self.inputs, self.budget, self.trials = inputs, budget or Budget(10, 5, 1), trials
         self.now, self.finished, self.volume_dollars, self.most_at_once = 2e9, Counter(), 0, 0
         self.calls, self.cancelled_at, self.is_dead = 0, None, False
         self.clock = Clock(lambda: self.now, self.tick)
-        self.timing = Timing(poll=TICK, now=lambda: self.now, sleep=self.clock.sleep, wait=self._wait)
+        self.timing = Timing(poll=poll, now=lambda: self.now, sleep=self._sleep, wait=self._wait)
         self.store = Memory(f"s3://bucket/sweeps/{seed}", {})
         self.controller_store = Memory(self.store.url, self.store.objects, self.disturb)
         self.plain, self.aws = (Aws(SESSION, self.timing) for _ in range(2))
         self.strict = FaultyAws(self)
         self.plain.client, self.aws.client = client_of, self._strict_client
-        self.world = World(self.plain, lambda name, tags, volume: Worker(self, tags))
+        self.world = World(self.plain, lambda name, tags, volume: Worker(self, tags), self.due_events.append)
 
     def _strict_client(self, service, **settings):
         moto = client_of(service)
@@ -212,6 +242,12 @@ class Simulation:
         vars(client).update(vars(moto))
         client._make_api_call = lambda *call: self.strict.call(service, *call, moto._make_api_call)
         return client
+
+    def _sleep(self, seconds):
+        if self.invocations:
+            self.tick(seconds)
+        else:
+            self.clock.sleep(seconds)
 
     def _wait(self, event, seconds):
         self.clock.sleep(seconds)
@@ -222,19 +258,37 @@ class Simulation:
         faults, luck = self.faults, self.random.random
         if not self.clock.task and threading.current_thread() is not threading.main_thread():
             return action()  # A pool's threads would draw in no fixed order.
+        if self.last_event and self.invocations < 2 and luck() < faults.overlap:
+            self._invoke(self.last_event, overlapping=True)
         if self.cancelled_at is None and (luck() < faults.cancel or self.calls == faults.cancel_at):
             self.cancel()
         self.calls += 1
-        if self.clock.task and luck() < faults.throttling:
+        is_supervising = self.clock.task or self.invocations
+        if is_supervising and luck() < faults.throttling:
             refuse("RequestLimitExceeded", status=503)
         self._maybe_die()
         reply = action()
         self._maybe_die()
-        if self.clock.task and luck() < faults.lost_reply:
+        if is_supervising and luck() < faults.lost_reply:
             raise ReadTimeoutError(endpoint_url="moto")
         return reply
 
+    def _invoke(self, event, overlapping=False):
+        """An invocation that overlaps another step takes no time, and does not stand by for the computer."""
+        aws = copy.copy(self.aws)
+        aws.timing = replace(self.timing, check_in=0) if overlapping else self.timing
+        self.invocations += 1
+        try:
+            with suppress(Died, ClientError, ReadTimeoutError):
+                invoke(aws, self.controller_store, Event.model_validate_json(event))
+        finally:
+            self.invocations -= 1
+
     def _maybe_die(self):
+        if self.invocations:
+            if self.random.random() < self.faults.function_death / 2:
+                raise Died
+            return
         self.is_dead = self.is_dead or self.random.random() < self.faults.death / 2
         if self.is_dead:
             raise Died
@@ -256,7 +310,7 @@ class Simulation:
         """Begin a run as the command does, as far as launching its instances."""
         cancels = CancelWatch(self.controller_store, self.controller_store, time.time())
         cloud = {"max_cost_usd": self.budget.dollars, "max_hours": self.budget.hours, "tags": {"cost": "a1"}}
-        cloud |= {"instances": self.budget.instances, "instance_types": ["g6.xlarge", "g4dn.xlarge"]}
+        cloud |= {"instances": self.budget.instances, "instance_types": ["g6.xlarge", "g4dn.xlarge"]} | self.cloud
         inputs = copy.copy(self.inputs)
         inputs.spec = Spec(tiny(optimizer={"lr": {"log": [0.001, 0.1]}}, search={"trials": self.trials}, cloud=cloud))
         inputs.config = inputs.spec.config
@@ -283,11 +337,27 @@ class Simulation:
                     self.tick()
                 if self.cancelled_at and self.store.get("sweep.json"):  # `cancel` itself releases the instances.
                     self.faults.death = 0
-                    release_all(launch_context(self.sweep, self.aws, self.stack))
+                    release_all(launch_context(self.sweep, self.aws, self.stack, print))
                 if self.cancelled_at:
                     return "cancelled"
         self.faults.death = 0  # Each start reads the whole ledger, so at some length it could never get further.
         return self._run()
+
+    def leave_to_function(self):
+        """Prepare a run, as a computer would that is then lost. Returns the run's end once the function has stopped."""
+        death, self.faults.death = self.faults.death, 0
+        self.supervisors()
+        self.faults.death = death
+        return self.wait_for_function()
+
+    def wait_for_function(self):
+        while self.scheduled_runs():
+            self.tick(self.timing.poll)
+        records = RunRecords.latest(self.store)
+        return records and records.ending()
+
+    def scheduled_runs(self):
+        return list(schedules_of(self.plain, self.stack, RUN_PREFIX))
 
     def _run(self):
         sweep, fleet = self.start_fleet()
@@ -300,6 +370,11 @@ class Simulation:
         self.world.tick()
         self.most_at_once = max(self.most_at_once, len(self.world.machines))
         self.volume_dollars += sum(volume["Size"] for volume in self.volumes()) * GIB_PRICE * seconds / 3600
+        while self.due_events and not self.invocations:
+            event = self.due_events.pop(0)
+            if self.has_function:
+                self.last_event = event
+                self._invoke(event)
 
     def volumes(self):
         return [
@@ -331,4 +406,16 @@ class Simulation:
     def leftovers(self):
         instances = [instance["InstanceId"] for instance in reaper.instances(self.plain, self.stack)]
         volumes = [volume["VolumeId"] for volume in self.volumes()]
-        return instances + volumes + list(deadman.armed(self.plain, self.stack))
+        return instances + volumes + list(deadman.armed(self.plain, self.stack)) + self.scheduled_runs()
+
+
+def launches(simulation):
+    return [launch for launch in simulation.launches() if launch.instance]
+
+
+def boot(simulation):
+    (supervisor,) = simulation.supervisors()
+    while not any(launch.booted for launch in launches(simulation)[-1:] if not launch.stopped):
+        supervisor.step()
+        simulation.tick()
+    return supervisor

@@ -1,1 +1,1 @@
-"""What runs on an instance, and the image and boot script that put it there."""
+"""What runs in AWS: the worker, with its image and boot script, and the function that supervises its instances."""

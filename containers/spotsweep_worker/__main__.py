@@ -16,7 +16,7 @@ from spotsweep.state.sweep import Sweep
 from spotsweep.worker.config import WorkerConfig, throttled
 from spotsweep_aws.account import Aws
 from spotsweep_aws.ec2.ledger import Exit, Launch, Ledger, Reason
-from spotsweep_aws.s3 import S3Store, prepared_data
+from spotsweep_aws.s3 import S3Store, cache_address
 from spotsweep_aws.secrets import get_secret
 from spotsweep_worker.notice import Notice, metadata_url
 
@@ -65,7 +65,7 @@ def _work(store: S3Store, launch: Launch, disk: Path, needs_gpu: bool, is_told_t
 
     sweep = Sweep(store)
     config = sweep.spec.config
-    S3Store(prepared_data(store.bucket, sweep.metadata.data.hash)).download(disk / "data")
+    S3Store(cache_address(store.bucket, sweep.metadata.data.hash)).download(disk / "data")
     storage_url = get_secret(Aws.connect(), config.cloud.stack, sweep.metadata.id) if config.search.storage else None
     worker_config = WorkerConfig(
         open_store=partial(S3Store, store.url),

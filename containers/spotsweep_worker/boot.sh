@@ -1,10 +1,11 @@
 #!/bin/bash
-# The instance's user data. boot.py sets DEADLINE, IMAGE, FOLDER, LAUNCH, VOLUME_URL, LOG_URL, GPU and the region.
+# The instance's user data. boot.py sets the region and the variables below.
 set -euo pipefail
-: "${DEADLINE:?}" "${IMAGE:?}" "${FOLDER:?}" "${LAUNCH:?}" "${VOLUME_URL:?}" "${LOG_URL:?}" "${GPU:?}"
+: "${DEADLINE:?}" "${IMAGE:?}" "${FOLDER:?}" "${LAUNCH:?}" "${VOLUME_URL:?}" "${VOLUME_GIB:?}" "${LOG_URL:?}" "${GPU:?}"
 root=${SPOTSWEEP_ROOT:-}  # Empty on an instance.
 log=$root/var/log/spotsweep.log
 disk=$root/mnt/spotsweep
+local_disk=$root/opt/dlami/nvme  # Where the AMI mounts the instance store, if the instance has one.
 
 ship_log() { tail -c 5000000 "$log" | timeout 60 aws s3 cp --only-show-errors - "$LOG_URL"; }
 
@@ -48,6 +49,23 @@ fail() { echo "spotsweep: $*"; exit 1; }
 for tool in aws docker blkid mkfs.ext4; do command -v "$tool" >/dev/null || fail "this AMI has no $tool"; done
 while sleep 30; do ship_log || true; done &
 
+# The instance store is free, and several times as fast as gp3. It takes the image and the data if it has room.
+options=(--detach --name spotsweep --stop-timeout 100 --volume "$disk:/disk" --env AWS_DEFAULT_REGION)
+if mountpoint -q "$local_disk" && [ "$(df --output=avail -BG "$local_disk" | tr -dc 0-9)" -gt "$VOLUME_GIB" ]; then
+  systemctl stop docker.socket docker containerd || true
+  for name in docker containerd; do
+    mkdir -p "$local_disk/$name" "$root/var/lib/$name"
+    mount --bind "$local_disk/$name" "$root/var/lib/$name"
+  done
+  install -d -o 1000 -g 1000 "$local_disk/data"
+  options+=(--volume "$local_disk/data:/disk/data")
+fi
+
+pull() { aws ecr get-login-password | docker login --username AWS --password-stdin "${IMAGE%%/*}" && docker pull -q "$IMAGE"; }
+systemctl start docker
+{ pull || { sleep 5; pull; } || { sleep 5; pull; }; } &
+pulling=$!
+
 # The controller attaches the volume once we are running. NVMe names come in any order, so go by its id.
 device=
 while [ ! -b "$device" ]; do
@@ -68,16 +86,9 @@ elif [ "$found" != 0 ]; then
 fi
 mkdir -p "$disk"
 mount "$device" "$disk"
-chown 1000:1000 "$disk"
+install -d -o 1000 -g 1000 "$disk" "$disk/data"
 
-systemctl start docker
-for attempt in 1 2 3; do
-  aws ecr get-login-password | docker login --username AWS --password-stdin "${IMAGE%%/*}" && docker pull -q "$IMAGE" && break
-  [ "$attempt" != 3 ] || fail "could not pull $IMAGE"
-  sleep 5
-done
-
-options=(--detach --name spotsweep --stop-timeout 100 --volume "$disk:/disk" --env AWS_DEFAULT_REGION)
+wait "$pulling" || fail "could not pull $IMAGE"
 arguments=("$FOLDER" "$LAUNCH" /disk)
 if [ "$GPU" = true ]; then
   options+=(--gpus all)

@@ -24,6 +24,11 @@ class Timing:
     impaired: float = 300  # For an instance that fails its status checks to recover.
     silent: float = 600  # For an instance's next heartbeat.
     shutdown: float = 120  # For an instance to save its work and go.
+    log_upload: float = 20  # For an instance to upload its log once its worker has exited.
+    resend: float = 30  # For EC2 to answer a request that another controller may have sent.
+    quota: float = 900  # For an instance that has ended to stop counting against the vCPU quota.
+    check_in: float = 60  # Between two signs of life from a controller, and between two invocations of the function.
+    handover: float = 300  # For the function to take its first step.
     volume_linger: float = 1800  # For a volume to outlive its deadline, so that a relaunch can take it over.
     capacity: float = 1800  # To wait for EC2 to have capacity.
     outage: float = 1800  # To wait for a network that is down.

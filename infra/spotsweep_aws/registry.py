@@ -7,8 +7,7 @@ from spotsweep_aws.account import Aws
 from spotsweep_aws.errors import BadSetup, ignoring
 from spotsweep_aws.stack import Stack
 
-# Builds the worker's image, and pushes it under a name with a user name and a password.
-Publish = Callable[[str, dict[str, str]], None]
+Login = dict[str, str]  # A user name and a password.
 
 
 def find_image(aws: Aws, stack: Stack, version: str) -> str | None:
@@ -30,16 +29,19 @@ def given_image(aws: Aws, stack: Stack, name: str) -> str:
     raise BadSetup(f"cloud.image: {name} is not in {stack.outputs['Repository']}. `spotsweep push` puts one there.")
 
 
-def ensure_image(aws: Aws, stack: Stack, tag: str, publish: Publish) -> str:
+def ensure_image(aws: Aws, stack: Stack, tag: str, publish: Callable[[], None]) -> str:
     """Return the address of the image with this tag, publishing it first if the repository lacks it."""
     if found := find_image(aws, stack, tag):
         return found
-
-    token = aws.client("ecr").get_authorization_token()["authorizationData"][0]["authorizationToken"]
-    user, _, password = base64.b64decode(token).decode().partition(":")
     try:
-        publish(f"{stack.outputs['Repository']}:{tag}", {"username": user, "password": password})
+        publish()
     except Exception:
         if not find_image(aws, stack, tag):  # Otherwise another controller pushed the same contents first.
             raise
     return given_image(aws, stack, tag)
+
+
+def login(aws: Aws) -> Login:
+    token = aws.client("ecr").get_authorization_token()["authorizationData"][0]["authorizationToken"]
+    user, _, password = base64.b64decode(token).decode().partition(":")
+    return {"username": user, "password": password}

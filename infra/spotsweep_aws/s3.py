@@ -1,7 +1,7 @@
 """A sweep folder, or any other, in S3."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -17,9 +17,12 @@ CONFLICT_TRIES = 10
 FRESH_DAYS = 15  # Half of the time for which the stack's bucket keeps prepared data.
 
 
-def prepared_data(bucket: str, contents: str) -> str:
-    """Return the address of prepared data. Its prefix expires, so it is one where no user would keep images."""
-    return f"s3://{bucket}/spotsweep-cache/{contents}"
+def cache_address(bucket: str, name: str) -> str:
+    """Return the address of a folder that can be made again, such as prepared data.
+
+    Its prefix expires, so it is one where no user would keep images.
+    """
+    return f"s3://{bucket}/spotsweep-cache/{name}"
 
 
 class S3Store:
@@ -73,11 +76,16 @@ class S3Store:
 
     def upload(self, folder: Path) -> None:
         """Upload the files that are missing or may soon expire. This folder must be named by its contents."""
-        since = self._aws.timing.now() - FRESH_DAYS * 86400
-        present = {entry["Key"] for entry in self._entries(self._prefix) if entry["LastModified"].timestamp() > since}
+        present = self._fresh_keys()
         for file in folder.iterdir():
-            if self._prefix + file.name not in present:
+            if file.name not in present:
                 self._s3.upload_file(str(file), self.bucket, self._prefix + file.name)
+
+    def ensure(self, key: str, make: Callable[[], bytes]) -> str:
+        """Make and upload an object if it is missing or may soon expire, and return its key in the bucket."""
+        if key not in self._fresh_keys():
+            self.put(key, make())
+        return self._prefix + key
 
     def download(self, folder: Path) -> None:
         """Make a local folder the same as this one, fetching only what has changed."""
@@ -108,6 +116,11 @@ class S3Store:
         else:
             self._download(cache / name, first)
         return cache / name
+
+    def _fresh_keys(self) -> set[str]:
+        since = self._aws.timing.now() - FRESH_DAYS * 86400
+        fresh = [entry for entry in self._entries(self._prefix) if entry["LastModified"].timestamp() > since]
+        return {entry["Key"].removeprefix(self._prefix) for entry in fresh}
 
     def _read(self, key: str) -> bytes:
         return self._s3.get_object(Bucket=self.bucket, Key=self._prefix + key)["Body"].read()

@@ -1,20 +1,23 @@
 """Deploying, finding and removing the CloudFormation stack."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from botocore.exceptions import ClientError
 
+from spotsweep_aws import kept
 from spotsweep_aws.account import Aws, as_tags, tags_of
-from spotsweep_aws.errors import BadSetup, CloudError
+from spotsweep_aws.change_sets import changes_beyond_ci
+from spotsweep_aws.errors import BadSetup, CloudError, ignoring
 
 TEMPLATE = Path(__file__).with_name("template.yaml")
-REVISION = 2
-OUR_PREFIXES = ("sweeps/", "schedules/", "spotsweep-cache/")  # In the bucket.
-GPU_TYPES = ["g6.xlarge", "g5.xlarge", "g4dn.xlarge"]  # A new VPC takes the zones that offer most of these.
+REVISION = 3
+OLDEST_REVISION = 2  # Sweeps run on it too, without CodeBuild and the function.
+MORE_ZONES = ("ZoneD", "ZoneE", "ZoneF")  # The parameters for the zones after the first three.
+GPU_TYPES = ["g6.xlarge", "g5.xlarge", "g4dn.xlarge"]  # A new VPC takes first the zones that offer most of these.
 
 
 @dataclass(frozen=True)
@@ -30,18 +33,34 @@ class Stack:
     def url(self) -> str:
         return f"s3://{self.outputs['Bucket']}"
 
+    @property
+    def revision(self) -> int:
+        return int(self.outputs.get("Revision", 1))
+
+    @property
+    def is_current(self) -> bool:
+        return self.revision >= REVISION
+
+    @property
+    def upgrade_advice(self) -> str:
+        return f"An earlier spotsweep made the stack. As an administrator, run `spotsweep deploy --stack {self.name}`."
+
     def check_revision(self) -> None:
-        if int(self.outputs.get("Revision", 1)) < REVISION:
-            raise BadSetup(f"An earlier spotsweep made the stack. Run `spotsweep deploy --stack {self.name}`.")
+        if self.revision < OLDEST_REVISION:
+            raise BadSetup(self.upgrade_advice)
 
 
 def find_stack(aws: Aws, name: str) -> Stack:
-    described = _describe(aws, name)
-    if not described or not described.get("Outputs"):
+    stack = existing_stack(aws, name)
+    if not stack or not stack.outputs:
         raise BadSetup(f"There is no finished stack {name} in {aws.region}. Run `spotsweep deploy --stack {name}`.")
-    _check_is_ours(described)
-    outputs = {output["OutputKey"]: output["OutputValue"] for output in described["Outputs"]}
-    return Stack(name, outputs, _parameters(described), tags_of(described))
+    return stack
+
+
+def existing_stack(aws: Aws, name: str) -> Stack | None:
+    """Return the stack in whatever state it is. One that could not be created has no outputs."""
+    described = _describe(aws, name)
+    return _as_stack(described) if described else None
 
 
 def deploy(aws: Aws, name: str, changes: dict[str, str], tags: dict[str, str]) -> tuple[Stack, bool]:
@@ -50,43 +69,41 @@ def deploy(aws: Aws, name: str, changes: dict[str, str], tags: dict[str, str]) -
     Parameters and tags that are not given stay as they are.
     """
     cloudformation = aws.client("cloudformation")
-    described = _wait_until_stable(aws, name)
-    if described:
-        _check_is_ours(described)
-    if described and described["StackStatus"].startswith("ROLLBACK_"):  # A failed creation can only be deleted.
-        cloudformation.delete_stack(StackName=name)
-        described = _wait_until_stable(aws, name)
-    parameters = _new_parameters(aws, described, changes)
-    create_or_update = cloudformation.update_stack if described else cloudformation.create_stack
+    existing = _make_deployable(aws, name)
+    parameters = _new_parameters(aws, name, existing, changes)
+    request = {
+        "StackName": name,
+        "TemplateBody": TEMPLATE.read_text(),
+        "Parameters": [{"ParameterKey": key, "ParameterValue": value} for key, value in parameters.items()],
+        "Tags": as_tags((existing.tags if existing else {}) | tags),
+        "Capabilities": ["CAPABILITY_NAMED_IAM"],
+    }
+    if existing and _is_ci(aws, existing):
+        _check_ci_can_update(aws, existing, request)
+    create_or_update = cloudformation.update_stack if existing else cloudformation.create_stack
     try:
-        create_or_update(
-            StackName=name,
-            TemplateBody=TEMPLATE.read_text(),
-            Parameters=[{"ParameterKey": key, "ParameterValue": value} for key, value in parameters.items()],
-            Tags=as_tags(tags_of(described or {}) | tags),
-            Capabilities=["CAPABILITY_NAMED_IAM"],
-        )
+        create_or_update(**request)
     except ClientError as error:
         if "No updates are to be performed" not in str(error):
             raise
         return find_stack(aws, name), False
-    described = _wait_until_stable(aws, name)
-    status = described["StackStatus"] if described else None
-    if status not in ("CREATE_COMPLETE", "UPDATE_COMPLETE"):
-        raise CloudError(f"The stack {name} ended as {status}: {_first_failure(aws, name)}")
+    _wait_for_status(aws, name, "CREATE_COMPLETE", "UPDATE_COMPLETE")
+    if not existing and "KeptKey" in parameters:
+        kept.set_rotation(aws, parameters["KeptKey"], rotates=True)
     return find_stack(aws, name), True
 
 
 def destroy(aws: Aws, stack: Stack, *, delete_data: bool) -> None:
     """Delete the stack. Its KMS key always stays, because nothing can list what else has been encrypted with it."""
-    _check_policy_is_detached(aws, stack)
-    if delete_data:
-        _check_no_other_data(aws, stack.outputs["Bucket"])
+    if stack.outputs:
+        _prepare_removal(aws, stack, delete_data)
     aws.client("cloudformation").delete_stack(StackName=stack.name)
     if _wait_until_stable(aws, stack.name):
         raise CloudError(f"The stack {stack.name} could not be deleted: {_first_failure(aws, stack.name)}")
-    if delete_data:
-        _delete_bucket(aws, stack.outputs["Bucket"])
+    if stack.outputs:
+        kept.set_rotation(aws, stack.outputs["Key"], rotates=False)
+    if stack.outputs and delete_data:
+        kept.delete_bucket(aws, stack.outputs["Bucket"])
 
 
 def offerings(aws: Aws, types: list[str]) -> set[tuple[str, str]]:
@@ -96,15 +113,90 @@ def offerings(aws: Aws, types: list[str]) -> set[tuple[str, str]]:
     return {(offering["InstanceType"], offering["Location"]) for offering in found}
 
 
-def _new_parameters(aws: Aws, described: dict[str, Any] | None, changes: dict[str, str]) -> dict[str, str]:
+def _make_deployable(aws: Aws, name: str) -> Stack | None:
+    """Bring the stack out of any state in which it cannot be updated, and return it if it then exists."""
+    described = _wait_until_stable(aws, name)
+    if not described:
+        return None
+    stack = _as_stack(described)
+    status = described["StackStatus"]
+    if status == "DELETE_FAILED":
+        raise BadSetup(f"The stack {name} is half deleted. Run `spotsweep destroy --stack {name}` again first.")
+    if status.startswith("ROLLBACK_"):  # A failed creation can only be deleted.
+        destroy(aws, replace(stack, outputs={}), delete_data=False)
+        return None
+    if status == "UPDATE_ROLLBACK_FAILED":
+        aws.client("cloudformation").continue_update_rollback(StackName=name)
+        _wait_for_status(aws, name, "UPDATE_ROLLBACK_COMPLETE")
+    return stack
+
+
+def _is_ci(aws: Aws, stack: Stack) -> bool:
+    if "DeployRole" not in stack.outputs:
+        return False
+    role = stack.outputs["DeployRole"].rpartition("/")[2]
+    return f":assumed-role/{role}/" in aws.client("sts").get_caller_identity()["Arn"]
+
+
+def _check_ci_can_update(aws: Aws, stack: Stack, request: dict[str, Any]) -> None:
+    if not stack.is_current:  # Its role may not even preview the update.
+        raise BadSetup(f"This update changes IAM, which CI may not. {stack.upgrade_advice}")
+    if resources := changes_beyond_ci(aws, request):
+        raise BadSetup(
+            f"This update changes {', '.join(resources)}, which CI may not. "
+            f"As an administrator, run `spotsweep deploy --stack {stack.name}`."
+        )
+
+
+def _new_parameters(aws: Aws, name: str, existing: Stack | None, changes: dict[str, str]) -> dict[str, str]:
     """Apply the changes to an existing stack's parameters, or to those that a new stack starts with."""
-    parameters = _parameters(described) if described else {"Zones": ",".join(_best_zones(aws))}
-    parameters |= changes
+    parameters = existing.parameters if existing else {}
+    parameters = _zone_parameters(aws, parameters) | parameters | changes
+    if not existing and (key := kept.reusable_key(aws, name)):
+        parameters["KeptKey"] = key
     if changes.get("SubnetIds"):
         parameters |= {"Network": "existing", "VpcId": _vpc_of(aws, changes["SubnetIds"].split(","))}
     if parameters.get("Network") == "private" and len(set(parameters["Zones"].split(","))) < 3:
         raise BadSetup(f"A private network needs three zones, and {aws.region} has fewer. Use --subnets.")
+    if _makes_provider(parameters) and not (existing and _makes_provider(existing.parameters)):
+        parameters["OidcProviderArn"] = _github_provider(aws)
     return parameters
+
+
+def _zone_parameters(aws: Aws, parameters: dict[str, str]) -> dict[str, str]:
+    """Choose the zones that the stack has yet to choose. A region with fewer than three has some repeated."""
+    if MORE_ZONES[0] in parameters:
+        return {}
+    zones = _best_zones(aws)
+    first = parameters["Zones"].split(",") if parameters else list(islice(cycle(zones), 3))
+    others = [zone for zone in zones if zone not in first]
+    return {"Zones": ",".join(first)} | dict(zip(MORE_ZONES, others, strict=False))
+
+
+def _makes_provider(parameters: dict[str, str]) -> bool:
+    trusts_github = parameters.get("DeploySubject") or parameters.get("RunSubject")
+    return bool(trusts_github) and not parameters.get("OidcProviderArn")
+
+
+def _github_provider(aws: Aws) -> str:
+    """Return the ARN of the account's OIDC provider for GitHub, of which it can have only one, or an empty string."""
+    providers = aws.client("iam").list_open_id_connect_providers()["OpenIDConnectProviderList"]
+    arns = [provider["Arn"] for provider in providers]
+    return next((arn for arn in arns if arn.endswith("/token.actions.githubusercontent.com")), "")
+
+
+def _prepare_removal(aws: Aws, stack: Stack, delete_data: bool) -> None:
+    """Raise if deleting the stack would fail or do harm. Otherwise tag what is to be kept."""
+    if _makes_provider(stack.parameters) and not stack.is_current:
+        raise BadSetup(
+            "Deleting this stack would delete the account's OIDC provider for GitHub, which other roles may rely on. "
+            f"{stack.upgrade_advice} The provider is then kept."
+        )
+    with ignoring("NoSuchEntity"):  # An earlier try has deleted the policy.
+        _check_policy_is_detached(aws, stack)
+    if delete_data:
+        kept.check_no_other_data(aws, stack.outputs["Bucket"])
+    kept.mark(aws, stack.name, stack.outputs["Key"], stack.outputs["Bucket"])
 
 
 def _check_policy_is_detached(aws: Aws, stack: Stack) -> None:
@@ -117,26 +209,6 @@ def _check_policy_is_detached(aws: Aws, stack: Stack) -> None:
         raise BadSetup(f"IAM keeps a policy that is in use. Detach the runner policy from {', '.join(sorted(others))}.")
 
 
-def _check_no_other_data(aws: Aws, bucket: str) -> None:
-    top = aws.each("s3", "list_objects_v2", "[CommonPrefixes[].Prefix, Contents[].Key][]", Bucket=bucket, Delimiter="/")
-    if others := sorted(set(top) - set(OUR_PREFIXES)):
-        raise BadSetup(
-            f"--delete-data: s3://{bucket} also holds {', '.join(others[:5])}, which spotsweep did not write. "
-            "Move or delete that first, or leave --delete-data out."
-        )
-
-
-def _delete_bucket(aws: Aws, bucket: str) -> None:
-    s3 = aws.client("s3")
-    for prefix in OUR_PREFIXES:
-        while objects := s3.list_objects_v2(Bucket=bucket, Prefix=prefix).get("Contents"):
-            keys = [{"Key": entry["Key"]} for entry in objects]
-            reply = s3.delete_objects(Bucket=bucket, Delete={"Objects": keys})
-            if errors := reply.get("Errors"):
-                raise CloudError(f"The bucket {bucket} could not be emptied: {errors[0]['Message']}")
-    s3.delete_bucket(Bucket=bucket)
-
-
 def _describe(aws: Aws, name: str) -> dict[str, Any] | None:
     try:
         (described,) = aws.client("cloudformation").describe_stacks(StackName=name)["Stacks"]
@@ -147,9 +219,13 @@ def _describe(aws: Aws, name: str) -> dict[str, Any] | None:
     return described
 
 
-def _check_is_ours(described: dict[str, Any]) -> None:
+def _as_stack(described: dict[str, Any]) -> Stack:
+    name = described["StackName"]
     if not described.get("Description", "").startswith("spotsweep"):
-        raise BadSetup(f"The stack {described['StackName']} was not made by spotsweep. Choose another name.")
+        raise BadSetup(f"The stack {name} was not made by spotsweep. Choose another name.")
+    outputs = {output["OutputKey"]: output["OutputValue"] for output in described.get("Outputs", [])}
+    parameters = {entry["ParameterKey"]: entry["ParameterValue"] for entry in described.get("Parameters", [])}
+    return Stack(name, outputs, parameters, tags_of(described))
 
 
 def _wait_until_stable(aws: Aws, name: str) -> dict[str, Any] | None:
@@ -160,8 +236,11 @@ def _wait_until_stable(aws: Aws, name: str) -> dict[str, Any] | None:
     return described
 
 
-def _parameters(described: dict[str, Any]) -> dict[str, str]:
-    return {entry["ParameterKey"]: entry["ParameterValue"] for entry in described.get("Parameters", [])}
+def _wait_for_status(aws: Aws, name: str, *wanted: str) -> None:
+    described = _wait_until_stable(aws, name)
+    status = described["StackStatus"] if described else None
+    if status not in wanted:
+        raise CloudError(f"The stack {name} ended as {status}: {_first_failure(aws, name)}")
 
 
 def _first_failure(aws: Aws, name: str) -> str:
@@ -177,13 +256,12 @@ def _first_failure(aws: Aws, name: str) -> str:
 
 
 def _best_zones(aws: Aws) -> list[str]:
-    """Return the three zones that offer most of the GPU types. A region with fewer zones has some repeated."""
+    """Return the region's zones, with those first that offer most of the GPU types."""
     standard = [{"Name": "zone-type", "Values": ["availability-zone"]}]
     described = aws.client("ec2").describe_availability_zones(Filters=standard)["AvailabilityZones"]
     zones = [zone["ZoneName"] for zone in described]
     offered = Counter(zone for _, zone in offerings(aws, GPU_TYPES))
-    zones.sort(key=lambda zone: (-offered[zone], zone))
-    return list(islice(cycle(zones), 3))
+    return sorted(zones, key=lambda zone: (-offered[zone], zone))
 
 
 def _vpc_of(aws: Aws, subnets: list[str]) -> str:

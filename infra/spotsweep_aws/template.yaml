@@ -1,5 +1,5 @@
 AWSTemplateFormatVersion: "2010-09-09"
-Description: spotsweep - the network, key, bucket, registry and roles that sweeps run in. Nothing in it trains.
+Description: spotsweep - the network, key, bucket, registry, builder, supervisor and roles that sweeps run in. Nothing in it trains.
 
 Parameters:
   Network:
@@ -10,6 +10,16 @@ Parameters:
   Zones:
     Description: Three availability zones for the new VPC.
     Type: CommaDelimitedList
+  ZoneD:
+    Description: With ZoneE and ZoneF, further zones for the new VPC, if the region has them.
+    Type: String
+    Default: ""
+  ZoneE:
+    Type: String
+    Default: ""
+  ZoneF:
+    Type: String
+    Default: ""
   VpcId:
     Type: String
     Default: ""
@@ -43,9 +53,17 @@ Parameters:
     Description: GitHub's OIDC provider, if the account already has it.
     Type: String
     Default: ""
+  KeptKey:
+    Description: The ARN of the key that an earlier stack of this name has left. Empty for a new key.
+    Type: String
+    Default: ""
 
 Conditions:
   NewVpc: !Not [!Equals [!Ref Network, existing]]
+  HasZoneD: !And [!Condition NewVpc, !Not [!Equals [!Ref ZoneD, ""]]]
+  HasZoneE: !And [!Condition NewVpc, !Not [!Equals [!Ref ZoneE, ""]]]
+  HasZoneF: !And [!Condition NewVpc, !Not [!Equals [!Ref ZoneF, ""]]]
+  NewKey: !Equals [!Ref KeptKey, ""]
   Public: !Equals [!Ref Network, public]
   Private: !Equals [!Ref Network, private]
   HasDatabase: !Not [!Equals [!Ref DatabasePort, ""]]
@@ -75,6 +93,18 @@ Resources:
     Type: AWS::EC2::Subnet
     Condition: NewVpc
     Properties: {VpcId: !Ref Vpc, CidrBlock: 10.77.32.0/20, AvailabilityZone: !Select [2, !Ref Zones]}
+  SubnetD:
+    Type: AWS::EC2::Subnet
+    Condition: HasZoneD
+    Properties: {VpcId: !Ref Vpc, CidrBlock: 10.77.48.0/20, AvailabilityZone: !Ref ZoneD}
+  SubnetE:
+    Type: AWS::EC2::Subnet
+    Condition: HasZoneE
+    Properties: {VpcId: !Ref Vpc, CidrBlock: 10.77.64.0/20, AvailabilityZone: !Ref ZoneE}
+  SubnetF:
+    Type: AWS::EC2::Subnet
+    Condition: HasZoneF
+    Properties: {VpcId: !Ref Vpc, CidrBlock: 10.77.80.0/20, AvailabilityZone: !Ref ZoneF}
   Routes:
     Type: AWS::EC2::RouteTable
     Condition: NewVpc
@@ -91,6 +121,18 @@ Resources:
     Type: AWS::EC2::SubnetRouteTableAssociation
     Condition: NewVpc
     Properties: {RouteTableId: !Ref Routes, SubnetId: !Ref SubnetC}
+  RoutesD:
+    Type: AWS::EC2::SubnetRouteTableAssociation
+    Condition: HasZoneD
+    Properties: {RouteTableId: !Ref Routes, SubnetId: !Ref SubnetD}
+  RoutesE:
+    Type: AWS::EC2::SubnetRouteTableAssociation
+    Condition: HasZoneE
+    Properties: {RouteTableId: !Ref Routes, SubnetId: !Ref SubnetE}
+  RoutesF:
+    Type: AWS::EC2::SubnetRouteTableAssociation
+    Condition: HasZoneF
+    Properties: {RouteTableId: !Ref Routes, SubnetId: !Ref SubnetF}
   Gateway:
     Type: AWS::EC2::InternetGateway
     Condition: Public
@@ -164,6 +206,7 @@ Resources:
   # Storage. The bucket holds results and logs, and outlives the stack together with its key.
   Key:
     Type: AWS::KMS::Key
+    Condition: NewKey
     DeletionPolicy: RetainExceptOnCreate
     UpdateReplacePolicy: Retain
     Metadata:
@@ -185,7 +228,7 @@ Resources:
           - Sid: EbsInThisAccount
             Effect: Allow
             Principal: {AWS: "*"}
-            Action: [kms:CreateGrant, kms:Decrypt, kms:DescribeKey, kms:Encrypt, kms:GenerateDataKey*, kms:ReEncrypt*]
+            Action: ["kms:CreateGrant", "kms:Decrypt", "kms:DescribeKey", "kms:Encrypt", "kms:GenerateDataKey*", "kms:ReEncrypt*"]
             Resource: "*"
             Condition:
               StringEquals:
@@ -204,7 +247,7 @@ Resources:
       BucketEncryption:
         ServerSideEncryptionConfiguration:
           - BucketKeyEnabled: true
-            ServerSideEncryptionByDefault: {SSEAlgorithm: "aws:kms", KMSMasterKeyID: !GetAtt Key.Arn}
+            ServerSideEncryptionByDefault: {SSEAlgorithm: "aws:kms", KMSMasterKeyID: !If [NewKey, !GetAtt Key.Arn, !Ref KeptKey]}
       PublicAccessBlockConfiguration:
         {BlockPublicAcls: true, BlockPublicPolicy: true, IgnorePublicAcls: true, RestrictPublicBuckets: true}
       LifecycleConfiguration:
@@ -223,50 +266,109 @@ Resources:
             Principal: "*"
             Action: s3:*
             Resource: [!GetAtt Bucket.Arn, !Sub "${Bucket.Arn}/*"]
-            Condition: {Bool: {aws:SecureTransport: "false"}}
+            Condition: {Bool: {"aws:SecureTransport": "false"}}
           - Sid: NoOtherKey
             Effect: Deny
             Principal: "*"
             Action: s3:PutObject
             Resource: !Sub ${Bucket.Arn}/*
             Condition:
-              "Null": {s3:x-amz-server-side-encryption: "false"}
-              StringNotEquals: {s3:x-amz-server-side-encryption-aws-kms-key-id: !GetAtt Key.Arn}
+              "Null": {"s3:x-amz-server-side-encryption": "false"}
+              StringNotEquals: {"s3:x-amz-server-side-encryption-aws-kms-key-id": !If [NewKey, !GetAtt Key.Arn, !Ref KeptKey]}
   Repository:
     Type: AWS::ECR::Repository
     Properties:
       EmptyOnDelete: true
-      EncryptionConfiguration: {EncryptionType: KMS, KmsKey: !GetAtt Key.Arn}
+      EncryptionConfiguration: {EncryptionType: KMS, KmsKey: !If [NewKey, !GetAtt Key.Arn, !Ref KeptKey]}
       ImageScanningConfiguration: {ScanOnPush: true}
       ImageTagMutability: IMMUTABLE
       LifecyclePolicy:
+        # An image of dependencies has gigabytes. A worker's image shares those, and adds kilobytes.
         LifecyclePolicyText: >-
-          {"rules": [{"rulePriority": 1, "action": {"type": "expire"},
-          "selection": {"tagStatus": "any", "countType": "imageCountMoreThan", "countNumber": 100}}]}
+          {"rules": [{"rulePriority": 1, "action": {"type": "expire"}, "selection": {"tagStatus": "tagged",
+          "tagPrefixList": ["dependencies-"], "countType": "imageCountMoreThan", "countNumber": 4}},
+          {"rulePriority": 2, "action": {"type": "expire"},
+          "selection": {"tagStatus": "any", "countType": "imageCountMoreThan", "countNumber": 24}}]}
+
+  # What builds the image of dependencies when the user's computer cannot. It costs nothing while idle.
+  Builder:
+    Type: AWS::CodeBuild::Project
+    Properties:
+      Name: !Sub ${AWS::StackName}-builder
+      ServiceRole: !GetAtt BuilderRole.Arn
+      Source: {Type: S3, Location: !Sub "${Bucket}/spotsweep-cache/builds/source.zip"}  # Each build names its own.
+      Artifacts: {Type: NO_ARTIFACTS}
+      Environment:
+        Type: LINUX_CONTAINER
+        ComputeType: BUILD_GENERAL1_MEDIUM
+        Image: aws/codebuild/amazonlinux-x86_64-standard:5.0
+        PrivilegedMode: true  # For Docker.
+      TimeoutInMinutes: 45
+      QueuedTimeoutInMinutes: 30
+      LogsConfig: {CloudWatchLogs: {Status: ENABLED, GroupName: !Ref Logs}}
+  BuilderRole:
+    Type: AWS::IAM::Role
+    Properties:
+      PermissionsBoundary: !If [Bounded, !Ref PermissionsBoundary, !Ref "AWS::NoValue"]
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal: {Service: codebuild.amazonaws.com}
+            Action: sts:AssumeRole
+            Condition: {StringEquals: {"aws:SourceAccount": !Ref "AWS::AccountId"}}
+      Policies:
+        - PolicyName: build
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: ["s3:GetObject", "s3:GetObjectVersion"]
+                Resource: !Sub ${Bucket.Arn}/spotsweep-cache/builds/*
+              - {Effect: Allow, Action: ["s3:GetBucketAcl", "s3:GetBucketLocation"], Resource: !GetAtt Bucket.Arn}
+              - {Effect: Allow, Action: "kms:Decrypt", Resource: !If [NewKey, !GetAtt Key.Arn, !Ref KeptKey]}
+              - {Effect: Allow, Action: ["logs:CreateLogStream", "logs:PutLogEvents"], Resource: !GetAtt Logs.Arn}
+              - {Effect: Allow, Action: "ecr:GetAuthorizationToken", Resource: "*"}
+              - Effect: Allow
+                Action:
+                  - ecr:BatchCheckLayerAvailability
+                  - ecr:BatchGetImage
+                  - ecr:CompleteLayerUpload
+                  - ecr:InitiateLayerUpload
+                  - ecr:PutImage
+                  - ecr:UploadLayerPart
+                Resource: !GetAtt Repository.Arn
+  Logs:
+    Type: AWS::Logs::LogGroup
+    Metadata:
+      checkov:
+        skip:
+          - {id: CKV_AWS_158, comment: It holds the output of pip and the IDs of instances. Workers log to the bucket.}
+    Properties: {RetentionInDays: 14}
 
   # What an instance may do: pull the image, read the data, and write sweep folders.
   WorkerRole:
     Type: AWS::IAM::Role
     Properties:
-      PermissionsBoundary: !If [Bounded, !Ref PermissionsBoundary, !Ref AWS::NoValue]
+      PermissionsBoundary: !If [Bounded, !Ref PermissionsBoundary, !Ref "AWS::NoValue"]
       AssumeRolePolicyDocument:
         Version: "2012-10-17"
-        Statement: [{Effect: Allow, Principal: {Service: ec2.amazonaws.com}, Action: sts:AssumeRole}]
+        Statement: [{Effect: Allow, Principal: {Service: ec2.amazonaws.com}, Action: "sts:AssumeRole"}]
       Policies:
         - PolicyName: work
           PolicyDocument:
             Version: "2012-10-17"
             Statement:
-              - {Effect: Allow, Action: s3:ListBucket, Resource: !GetAtt Bucket.Arn}
-              - {Effect: Allow, Action: s3:GetObject, Resource: !Sub "${Bucket.Arn}/spotsweep-cache/*"}
+              - {Effect: Allow, Action: "s3:ListBucket", Resource: !GetAtt Bucket.Arn}
+              - {Effect: Allow, Action: "s3:GetObject", Resource: !Sub "${Bucket.Arn}/spotsweep-cache/*"}
               - Effect: Allow
-                Action: [s3:GetObject, s3:PutObject, s3:AbortMultipartUpload]
+                Action: ["s3:GetObject", "s3:PutObject", "s3:AbortMultipartUpload"]
                 Resource: !Sub ${Bucket.Arn}/sweeps/*
-              - {Effect: Allow, Action: s3:DeleteObject, Resource: !Sub "${Bucket.Arn}/sweeps/*/checkpoints/*"}
-              - {Effect: Allow, Action: [kms:Decrypt, kms:GenerateDataKey], Resource: !GetAtt Key.Arn}
-              - {Effect: Allow, Action: ecr:GetAuthorizationToken, Resource: "*"}
+              - {Effect: Allow, Action: "s3:DeleteObject", Resource: !Sub "${Bucket.Arn}/sweeps/*/checkpoints/*"}
+              - {Effect: Allow, Action: ["kms:Decrypt", "kms:GenerateDataKey"], Resource: !If [NewKey, !GetAtt Key.Arn, !Ref KeptKey]}
+              - {Effect: Allow, Action: "ecr:GetAuthorizationToken", Resource: "*"}
               - Effect: Allow
-                Action: [ecr:BatchCheckLayerAvailability, ecr:BatchGetImage, ecr:GetDownloadUrlForLayer]
+                Action: ["ecr:BatchCheckLayerAvailability", "ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer"]
                 Resource: !GetAtt Repository.Arn
               - Effect: Allow
                 Action: ssm:GetParameter
@@ -279,23 +381,134 @@ Resources:
   SchedulerRole:
     Type: AWS::IAM::Role
     Properties:
-      PermissionsBoundary: !If [Bounded, !Ref PermissionsBoundary, !Ref AWS::NoValue]
+      PermissionsBoundary: !If [Bounded, !Ref PermissionsBoundary, !Ref "AWS::NoValue"]
       AssumeRolePolicyDocument:
         Version: "2012-10-17"
         Statement:
           - Effect: Allow
             Principal: {Service: scheduler.amazonaws.com}
             Action: sts:AssumeRole
-            Condition: {StringEquals: {aws:SourceAccount: !Ref AWS::AccountId}}
+            Condition: {StringEquals: {"aws:SourceAccount": !Ref "AWS::AccountId"}}
       Policies:
         - PolicyName: remove
           PolicyDocument:
             Version: "2012-10-17"
             Statement:
               - Effect: Allow
-                Action: [ec2:TerminateInstances, ec2:DeleteVolume]
+                Action: ["ec2:TerminateInstances", "ec2:DeleteVolume"]
                 Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:*
-                Condition: {StringEquals: {"aws:ResourceTag/spotsweep:stack": !Ref AWS::StackName}}
+                Condition: {StringEquals: {"aws:ResourceTag/spotsweep:stack": !Ref "AWS::StackName"}}
+              - Effect: Allow
+                Action: lambda:InvokeFunction
+                Resource: !Sub arn:${AWS::Partition}:lambda:${AWS::Region}:${AWS::AccountId}:function:${AWS::StackName}-supervisor
+
+  # What supervises a sweep while the user's computer does not. Only a running sweep's schedule invokes it.
+  Supervisor:
+    Type: AWS::Lambda::Function
+    Metadata:
+      checkov:
+        skip:
+          - {id: CKV_AWS_115, comment: A new account may reserve no concurrency. Invocations can safely overlap.}
+          - {id: CKV_AWS_116, comment: The next invocation does what a failed one left undone.}
+          - {id: CKV_AWS_117, comment: In a VPC it would need paid endpoints for the APIs that it calls.}
+          - {id: CKV_AWS_173, comment: The only variable is the name of the bucket.}
+    Properties:
+      FunctionName: !Sub ${AWS::StackName}-supervisor
+      Role: !GetAtt SupervisorRole.Arn
+      Runtime: python3.13
+      Handler: index.handler
+      MemorySize: 512
+      Timeout: 180
+      LoggingConfig: {LogGroup: !Ref Logs}
+      Environment: {Variables: {BUCKET: !Ref Bucket}}
+      Code:
+        ZipFile: |
+          """Runs the version of spotsweep that the sweep's run has put in the bucket."""
+          import io, json, os, subprocess, sys, tempfile, zipfile
+          import boto3
+
+          folders = {}
+
+          def unpacked(key):
+              if key not in folders:
+                  data = boto3.client("s3").get_object(Bucket=os.environ["BUCKET"], Key=key)["Body"].read()
+                  folder = tempfile.mkdtemp()
+                  zipfile.ZipFile(io.BytesIO(data)).extractall(folder)
+                  folders[key] = folder
+              return folders[key]
+
+          def handler(event, context):
+              variables = os.environ | {"PYTHONPATH": ":".join(map(unpacked, event["packages"]))}
+              command = [sys.executable, "-u", "-m", "spotsweep_worker.function", json.dumps(event)]
+              if code := subprocess.call(command, env=variables):
+                  raise RuntimeError(f"The supervisor exited with {code}.")
+  SupervisorInvocations:
+    Type: AWS::Lambda::EventInvokeConfig
+    Properties: {FunctionName: !Ref Supervisor, Qualifier: $LATEST, MaximumRetryAttempts: 0, MaximumEventAgeInSeconds: 60}
+  SupervisorRole:
+    Type: AWS::IAM::Role
+    Properties:
+      PermissionsBoundary: !If [Bounded, !Ref PermissionsBoundary, !Ref "AWS::NoValue"]
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement: [{Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: "sts:AssumeRole"}]
+      Policies:
+        - PolicyName: supervise
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action:
+                  - ec2:DescribeInstances
+                  - ec2:DescribeInstanceStatus
+                  - ec2:DescribeInstanceTypeOfferings
+                  - ec2:DescribeSpotPriceHistory
+                  - ec2:DescribeSubnets
+                  - ec2:DescribeVolumes
+                Resource: "*"
+              - Effect: Allow
+                Action: ["ec2:RunInstances", "ec2:CreateVolume"]
+                Resource:
+                  - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:instance/*
+                  - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:volume/*
+                Condition: {StringEquals: {"aws:RequestTag/spotsweep:stack": !Ref "AWS::StackName"}}
+              - Effect: Allow
+                Action: ec2:RunInstances
+                Resource:
+                  - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}::image/*
+                  - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}::snapshot/*
+                  - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:*:subnet/*
+                  - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:network-interface/*
+                  - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:spot-instances-request/*
+                  - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:security-group/${WorkerGroup.GroupId}
+              - Effect: Allow
+                Action: ec2:CreateTags
+                Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:*
+                Condition: {StringEquals: {"ec2:CreateAction": [RunInstances, CreateVolume]}}
+              - Effect: Allow
+                Action: ["ec2:AttachVolume", "ec2:CreateTags", "ec2:DeleteVolume", "ec2:GetConsoleOutput", "ec2:TerminateInstances"]
+                Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:*
+                Condition: {StringEquals: {"aws:ResourceTag/spotsweep:stack": !Ref "AWS::StackName"}}
+              - Effect: Allow
+                Action: ["scheduler:CreateSchedule", "scheduler:UpdateSchedule", "scheduler:DeleteSchedule"]
+                Resource: !Sub arn:${AWS::Partition}:scheduler:${AWS::Region}:${AWS::AccountId}:schedule/default/${AWS::StackName}.*
+              - {Effect: Allow, Action: "iam:PassRole", Resource: [!GetAtt WorkerRole.Arn, !GetAtt SchedulerRole.Arn]}
+              - Effect: Allow
+                Action: ssm:DeleteParameter
+                Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/spotsweep/${AWS::StackName}/*
+              - {Effect: Allow, Action: "s3:ListBucket", Resource: !GetAtt Bucket.Arn}
+              - Effect: Allow
+                Action: s3:GetObject
+                Resource: [!Sub "${Bucket.Arn}/sweeps/*", !Sub "${Bucket.Arn}/spotsweep-cache/function/*"]
+              - Effect: Allow
+                Action: s3:PutObject
+                Resource:
+                  - !Sub ${Bucket.Arn}/sweeps/*/ended/*
+                  - !Sub ${Bucket.Arn}/sweeps/*/launches/*
+                  - !Sub ${Bucket.Arn}/sweeps/*/summary.json
+                  - !Sub ${Bucket.Arn}/sweeps/*/supervisors/*
+              - {Effect: Allow, Action: ["kms:Decrypt", "kms:GenerateDataKey"], Resource: !If [NewKey, !GetAtt Key.Arn, !Ref KeptKey]}
+              - {Effect: Allow, Action: ["logs:CreateLogStream", "logs:PutLogEvents"], Resource: !GetAtt Logs.Arn}
 
   # What `spotsweep run`, `check`, `list`, `cancel` and `reap` need. Attach it to whoever runs sweeps.
   RunnerPolicy:
@@ -316,23 +529,24 @@ Resources:
               - ec2:DescribeSubnets
               - ec2:DescribeVolumes
               - ecr:GetAuthorizationToken
+              - freetier:GetAccountPlanState
               - pricing:GetProducts
               - scheduler:ListSchedules
               - servicequotas:GetServiceQuota
             Resource: "*"
-          - {Effect: Allow, Action: cloudformation:DescribeStacks, Resource: !Ref AWS::StackId}
+          - {Effect: Allow, Action: "cloudformation:DescribeStacks", Resource: !Ref "AWS::StackId"}
           - Effect: Allow
             Action: ssm:GetParameter
             Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}::parameter/aws/service/*
           - Effect: Allow
-            Action: [ssm:PutParameter, ssm:DeleteParameter]
+            Action: ["ssm:PutParameter", "ssm:DeleteParameter"]
             Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/spotsweep/${AWS::StackName}/*
           - Effect: Allow
-            Action: [ec2:RunInstances, ec2:CreateVolume]
+            Action: ["ec2:RunInstances", "ec2:CreateVolume"]
             Resource:
               - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:instance/*
               - !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:volume/*
-            Condition: {StringEquals: {"aws:RequestTag/spotsweep:stack": !Ref AWS::StackName}}
+            Condition: {StringEquals: {"aws:RequestTag/spotsweep:stack": !Ref "AWS::StackName"}}
           - Effect: Allow
             Action: ec2:RunInstances
             Resource:
@@ -345,29 +559,29 @@ Resources:
           - Effect: Allow
             Action: ec2:CreateTags
             Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:*
-            Condition: {StringEquals: {ec2:CreateAction: [RunInstances, CreateVolume]}}
+            Condition: {StringEquals: {"ec2:CreateAction": [RunInstances, CreateVolume]}}
           - Effect: Allow
-            Action: [ec2:AttachVolume, ec2:CreateTags, ec2:DeleteVolume, ec2:GetConsoleOutput, ec2:TerminateInstances]
+            Action: ["ec2:AttachVolume", "ec2:CreateTags", "ec2:DeleteVolume", "ec2:GetConsoleOutput", "ec2:TerminateInstances"]
             Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:*
-            Condition: {StringEquals: {"aws:ResourceTag/spotsweep:stack": !Ref AWS::StackName}}
+            Condition: {StringEquals: {"aws:ResourceTag/spotsweep:stack": !Ref "AWS::StackName"}}
           - Effect: Allow
-            Action: [scheduler:CreateSchedule, scheduler:UpdateSchedule, scheduler:DeleteSchedule]
+            Action: ["scheduler:CreateSchedule", "scheduler:UpdateSchedule", "scheduler:DeleteSchedule"]
             Resource: !Sub arn:${AWS::Partition}:scheduler:${AWS::Region}:${AWS::AccountId}:schedule/default/${AWS::StackName}.*
-          - {Effect: Allow, Action: iam:PassRole, Resource: [!GetAtt WorkerRole.Arn, !GetAtt SchedulerRole.Arn]}
+          - {Effect: Allow, Action: "iam:PassRole", Resource: [!GetAtt WorkerRole.Arn, !GetAtt SchedulerRole.Arn]}
           - Effect: Allow
             Action: iam:CreateServiceLinkedRole
             Resource: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/aws-service-role/spot.amazonaws.com/*
-            Condition: {StringEquals: {iam:AWSServiceName: spot.amazonaws.com}}
+            Condition: {StringEquals: {"iam:AWSServiceName": spot.amazonaws.com}}
           - Effect: Allow
-            Action: [s3:ListBucket, s3:GetObject, s3:PutObject, s3:DeleteObject, s3:AbortMultipartUpload]
+            Action: ["s3:ListBucket", "s3:GetObject", "s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
             Resource: [!GetAtt Bucket.Arn, !Sub "${Bucket.Arn}/*"]
           - Effect: Allow
-            Action: [s3:ListBucket, s3:GetObject]
+            Action: ["s3:ListBucket", "s3:GetObject"]
             Resource: !If
               - HasDataBucket
               - [!Sub "arn:${AWS::Partition}:s3:::${DataBucket}", !Sub "arn:${AWS::Partition}:s3:::${DataBucket}/*"]
               - [!GetAtt Bucket.Arn]
-          - {Effect: Allow, Action: [kms:Decrypt, kms:Encrypt, kms:GenerateDataKey], Resource: !GetAtt Key.Arn}
+          - {Effect: Allow, Action: ["kms:Decrypt", "kms:Encrypt", "kms:GenerateDataKey"], Resource: !If [NewKey, !GetAtt Key.Arn, !Ref KeptKey]}
           - Effect: Allow
             Action:
               - ecr:BatchCheckLayerAvailability
@@ -379,17 +593,23 @@ Resources:
               - ecr:PutImage
               - ecr:UploadLayerPart
             Resource: !GetAtt Repository.Arn
+          - Effect: Allow
+            Action: ["codebuild:BatchGetBuilds", "codebuild:ListBuildsForProject", "codebuild:StartBuild"]
+            Resource: !Sub arn:${AWS::Partition}:codebuild:${AWS::Region}:${AWS::AccountId}:project/${AWS::StackName}-builder
+          - {Effect: Allow, Action: "logs:GetLogEvents", Resource: !GetAtt Logs.Arn}
 
   # GitHub Actions, without stored keys.
   OidcProvider:
     Type: AWS::IAM::OIDCProvider
     Condition: NewProvider
+    DeletionPolicy: RetainExceptOnCreate  # An account has only one, so others may have come to rely on it.
+    UpdateReplacePolicy: Retain
     Properties: {Url: "https://token.actions.githubusercontent.com", ClientIdList: [sts.amazonaws.com]}
   RunRole:
     Type: AWS::IAM::Role
     Condition: CiRuns
     Properties:
-      PermissionsBoundary: !If [Bounded, !Ref PermissionsBoundary, !Ref AWS::NoValue]
+      PermissionsBoundary: !If [Bounded, !Ref PermissionsBoundary, !Ref "AWS::NoValue"]
       MaxSessionDuration: 21600  # As long as a GitHub job can run.
       ManagedPolicyArns: [!Ref RunnerPolicy]
       AssumeRolePolicyDocument:
@@ -408,7 +628,7 @@ Resources:
     Type: AWS::IAM::Role
     Condition: CiDeploys
     Properties:
-      PermissionsBoundary: !If [Bounded, !Ref PermissionsBoundary, !Ref AWS::NoValue]
+      PermissionsBoundary: !If [Bounded, !Ref PermissionsBoundary, !Ref "AWS::NoValue"]
       AssumeRolePolicyDocument:
         Version: "2012-10-17"
         Statement:
@@ -425,20 +645,33 @@ Resources:
             Version: "2012-10-17"
             Statement:
               - Effect: Allow
-                Action: [cloudformation:DescribeStacks, cloudformation:DescribeStackEvents, cloudformation:UpdateStack]
+                Action:
+                  - cloudformation:ContinueUpdateRollback
+                  - cloudformation:CreateChangeSet
+                  - cloudformation:DeleteChangeSet
+                  - cloudformation:DescribeChangeSet
+                  - cloudformation:DescribeStackEvents
+                  - cloudformation:DescribeStacks
+                  - cloudformation:UpdateStack
                 Resource: !Ref AWS::StackId
               - Effect: Allow
-                Action: [ec2:Describe*, ecr:GetAuthorizationToken, pricing:GetProducts]
+                Action: ["ec2:Describe*", "ecr:GetAuthorizationToken", "logs:DescribeLogGroups", "pricing:GetProducts"]
                 Resource: "*"
               - Effect: Allow
                 Action: iam:GetRole
                 Resource: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/*  # The outputs read each role, this one too.
-              - {Effect: Allow, Action: iam:GetInstanceProfile, Resource: !GetAtt WorkerProfile.Arn}
+              - {Effect: Allow, Action: "iam:GetInstanceProfile", Resource: !GetAtt WorkerProfile.Arn}
               - Effect: Allow
-                Action: [s3:Get*, s3:ListBucket, s3:PutBucketTagging, s3:PutLifecycleConfiguration]
+                Action: ["s3:Get*", "s3:ListBucket", "s3:PutBucketTagging", "s3:PutLifecycleConfiguration"]
                 Resource: !GetAtt Bucket.Arn
-              - {Effect: Allow, Action: [s3:GetObject, s3:PutObject], Resource: !Sub "${Bucket.Arn}/schedules/*"}
-              - {Effect: Allow, Action: [kms:Decrypt, kms:DescribeKey, kms:GenerateDataKey], Resource: !GetAtt Key.Arn}
+              - Effect: Allow
+                Action: ["s3:GetObject", "s3:PutObject"]
+                Resource: [!Sub "${Bucket.Arn}/schedules/*", !Sub "${Bucket.Arn}/spotsweep-cache/builds/*"]
+              - Effect: Allow
+                Action: ["codebuild:BatchGetBuilds", "codebuild:ListBuildsForProject", "codebuild:StartBuild"]
+                Resource: !Sub arn:${AWS::Partition}:codebuild:${AWS::Region}:${AWS::AccountId}:project/${AWS::StackName}-builder
+              - {Effect: Allow, Action: "logs:GetLogEvents", Resource: !GetAtt Logs.Arn}
+              - {Effect: Allow, Action: ["kms:Decrypt", "kms:DescribeKey", "kms:GenerateDataKey"], Resource: !If [NewKey, !GetAtt Key.Arn, !Ref KeptKey]}
               - Effect: Allow
                 Action:
                   - ecr:BatchCheckLayerAvailability
@@ -455,14 +688,22 @@ Resources:
                 Resource: !GetAtt Repository.Arn
 
 Outputs:
-  Revision: {Value: "2"}  # Raise it, here and in stack.py, when sweeps cannot run on the stack as it was.
+  Revision: {Value: "3"}  # Raise it, here and in stack.py, when the code needs something new from the stack.
   Bucket: {Value: !Ref Bucket}
-  Key: {Value: !GetAtt Key.Arn}
+  Key: {Value: !If [NewKey, !GetAtt Key.Arn, !Ref KeptKey]}
   Repository: {Value: !GetAtt Repository.RepositoryUri}
-  Subnets: {Value: !If [NewVpc, !Join [",", [!Ref SubnetA, !Ref SubnetB, !Ref SubnetC]], !Ref SubnetIds]}
+  Subnets:
+    Value: !Join
+      - ""
+      - - !If [NewVpc, !Sub "${SubnetA},${SubnetB},${SubnetC}", !Ref SubnetIds]
+        - !If [HasZoneD, !Sub ",${SubnetD}", ""]
+        - !If [HasZoneE, !Sub ",${SubnetE}", ""]
+        - !If [HasZoneF, !Sub ",${SubnetF}", ""]
   WorkerGroup: {Value: !GetAtt WorkerGroup.GroupId}
   WorkerProfile: {Value: !GetAtt WorkerProfile.Arn}
   SchedulerRole: {Value: !GetAtt SchedulerRole.Arn}
+  Builder: {Value: !Sub "${AWS::StackName}-builder"}
+  Supervisor: {Value: !Sub "arn:${AWS::Partition}:lambda:${AWS::Region}:${AWS::AccountId}:function:${AWS::StackName}-supervisor"}
   RunnerPolicy: {Value: !Ref RunnerPolicy}
   RunRole: {Condition: CiRuns, Value: !GetAtt RunRole.Arn}
   DeployRole: {Condition: CiDeploys, Value: !GetAtt DeployRole.Arn}

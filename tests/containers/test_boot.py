@@ -23,7 +23,7 @@ from spotsweep_aws.ec2.launch_request import LaunchPlan, build_request
 from spotsweep_aws.ec2.ledger import Ledger, Volume
 from spotsweep_aws.ec2.offers import instance_types, ranked_offers
 from spotsweep_aws.rehearsal.strict import AMI
-from spotsweep_aws.s3 import S3Store, prepared_data
+from spotsweep_aws.s3 import S3Store, cache_address
 from spotsweep_aws.stack import find_stack
 from spotsweep_worker import image
 from spotsweep_worker.boot import user_data
@@ -149,7 +149,7 @@ def test_the_image_trains_under_the_boot_script_and_resumes_from_its_volume(moto
     store = S3Store(f"{url}/sweeps/a", moto)
     copy_folder(local.store, store, "files")
     store.put("sweep.json", local.store.get("sweep.json"))
-    S3Store(prepared_data(store.bucket, local.metadata.data.hash), moto).upload(config_for(local).data)
+    S3Store(cache_address(store.bucket, local.metadata.data.hash), moto).upload(config_for(local).data)
     host = Host(tmp_path / "host", moto, sweep := Sweep(store), name)
     (host.root / "dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_vol0abc").symlink_to(device)
 

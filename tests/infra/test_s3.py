@@ -11,7 +11,7 @@ from botocore.stub import Stubber
 from spotsweep.store import FolderStore
 from spotsweep_aws.account import Aws, Timing
 from spotsweep_aws.rehearsal.connect import dummy_session
-from spotsweep_aws.s3 import S3Store, prepared_data
+from spotsweep_aws.s3 import S3Store, cache_address
 from spotsweep_aws.stack import TEMPLATE
 from support import prepared, write_photos
 
@@ -52,7 +52,7 @@ def test_a_conflict_is_retried_and_a_lost_reply_is_read_back(monkeypatch, stored
 def test_prepared_data_is_uploaded_again_only_before_it_expires(moto, tmp_path):
     kept = int(re.search(r"Prefix: spotsweep-cache/, ExpirationInDays: (\d+)", TEMPLATE.read_text())[1])
     (folder := tmp_path / "arrays").mkdir()
-    store, seen = S3Store(prepared_data(BUCKET[5:], "a"), moto), []
+    store, seen = S3Store(cache_address(BUCKET[5:], "a"), moto), []
     for days in (0, 1, kept - 10):
         (folder / "images.npy").write_bytes(bytes([days]))
         moto.timing = Timing(now=lambda days=days: time.time() + 86400 * days)

@@ -8,61 +8,32 @@ from types import SimpleNamespace
 import pytest
 from botocore.awsrequest import AWSResponse
 from botocore.exceptions import ClientError
-from moto import mock_aws
 
-from simulation import Faults, Memory, Simulation, deployed
+from simulation import Faults, Memory, boot, launches
 from spotsweep_aws.account import Aws, as_tags, tags_of
 from spotsweep_aws.ec2 import reaper
 from spotsweep_aws.ec2.budget import Budget, spending
 from spotsweep_aws.ec2.launcher import Launcher
 from spotsweep_aws.ec2.ledger import Launch, Ledger
-from spotsweep_aws.errors import CloudError
+from spotsweep_aws.errors import BadSetup, CloudError
 from spotsweep_aws.rehearsal.connect import dummy_session
-from spotsweep_flows.backends.ec2_fleet import launch_context
-from support import inputs_of, write_photos, write_spec
+from spotsweep_flows.backends.ec2_fleet import release_all
+from spotsweep_worker.work import launch_context
 
 SCHEDULES = int(os.environ.get("FAULT_SCHEDULES", 12))
 
 
-@pytest.fixture(scope="module")
-def stack():
-    with pytest.MonkeyPatch.context() as patch, mock_aws():
-        patch.delenv("AWS_ENDPOINT_URL")
-        yield deployed()
-
-
-@pytest.fixture(scope="module")
-def inputs(tmp_path_factory):
-    photos = write_photos(tmp_path_factory.mktemp("photos"))
-    inputs = inputs_of(write_spec(tmp_path_factory.mktemp("spec"), data={"source": str(photos)}))
-    assert inputs.data  # Decoded once, for every copy.
-    return inputs
-
-
-@pytest.fixture
-def simulate(stack, inputs):
-    made = []
-    yield lambda *arguments, **settings: made.append(Simulation(stack, inputs, *arguments, **settings)) or made[-1]
-    for simulation in made:  # So that one failure does not fail the tests after it.
-        simulation.tick(10**6)
-        reaper.reap(simulation.plain, stack, all_volumes=True)
-
-
-def launches(simulation):
-    return [launch for launch in simulation.launches() if launch.instance]
-
-
-def boot(simulation):
-    (supervisor,) = simulation.supervisors()
-    while not any(launch.booted for launch in launches(simulation)[-1:] if not launch.stopped):
-        supervisor.step()
-        simulation.tick()
-    return supervisor
+def run_function(simulation):
+    """Returns or raises as `control` does."""
+    end = simulation.leave_to_function()
+    if end and end.reason == "failed":
+        raise CloudError(end.message)
+    return "finished" if not simulation.pending() else "cancelled" if simulation.cancelled_at else end.reason
 
 
 @pytest.mark.parametrize("seed", range(SCHEDULES))
 def test_any_faults_end_in_exactly_the_trials_within_the_cap_and_with_nothing_left(simulate, seed):
-    pick = random.Random(seed).choice
+    pick, controllers = random.Random(seed).choice, ("computer", "function", "both")[seed % 3]
     faults = Faults(
         throttling=pick([0, 0.05]),
         lost_reply=pick([0, 0.05]),
@@ -72,12 +43,19 @@ def test_any_faults_end_in_exactly_the_trials_within_the_cap_and_with_nothing_le
         no_capacity=pick([0, 0.6]),
         lag=pick([0, 60]),
         hang=pick([0, 0, 0.5]),
-        cancel_at=pick([None, None, None, pick(range(60))]),
+        cancel_at=pick([None, None, None, pick(range(100))]),
+        shutdown=pick([0, 360]),
+        poweroff=pick([0, 0, 120]),
+        spot_vcpus=pick([4, 64, 64]),
+        quota_lag=pick([0, 480]),
+        function_death=pick([0, 0.005, 0.02]),
+        overlap=0.02 if controllers == "both" else 0,
     )
     budget = Budget(pick([0.3, 0.7, 10, 10, 10]), 5, pick([1, 1, 2, 3]))
     simulation = simulate(faults, seed, budget, trials=3)
+    simulation.has_function = controllers != "computer"
     try:
-        ending = simulation.control()
+        ending = run_function(simulation) if controllers == "function" else simulation.control()
     except CloudError as error:
         assert "made no progress" in str(error)
         reasons = [launch.end.reason for launch in launches(simulation) if launch.end]
@@ -91,10 +69,14 @@ def test_any_faults_end_in_exactly_the_trials_within_the_cap_and_with_nothing_le
         assert (
             ending == "finished" or (ending == "stuck" and faults.hang) or (ending == "budget" and budget.dollars < 1)
         )
+    if simulation.has_function:
+        simulation.wait_for_function()
     assert not reaper.instances(simulation.plain, simulation.stack)
     numbers = [tags_of(instance)["spotsweep:launch"] for instance in simulation.instances()]
     assert len(set(numbers)) == len(numbers)
-    simulation.tick(3600 * (6 if budget.dollars > 1 else 1) if simulation.leftovers() else 0)
+    until = simulation.now + 12 * 3600
+    while simulation.leftovers() and simulation.now < until:  # Volumes bill until their schedules fire.
+        simulation.tick(1800 if simulation.volumes() else 4 * 3600)
     reaper.reap(simulation.plain, simulation.stack)
     assert simulation.leftovers() == []
     assert simulation.bill() <= budget.dollars
@@ -220,6 +202,7 @@ def test_two_controllers_launch_one_instance(simulate):
     supervisors = simulation.supervisors() + simulation.supervisors()
     while supervisors := [supervisor for supervisor in supervisors if not supervisor.step()]:
         simulation.tick()
+    assert simulation.wait_for_function().reason == "over"
     assert (simulation.pending(), len(simulation.instances()), simulation.leftovers()) == ([], 1, [])
 
 
@@ -241,7 +224,7 @@ def test_reap_touches_only_what_is_ours_and_overdue(simulate):
     assert (reaper.reap(simulation.plain, simulation.stack), simulation.leftovers()) == ([], ours)
     simulation.now += 10**5
     reaper.reap(simulation.plain, simulation.stack)
-    assert simulation.leftovers() == []
+    assert simulation.leftovers() == simulation.scheduled_runs()
     assert sum(instance["State"]["Name"] == "running" for instance in simulation.instances()) == 2
 
 
@@ -256,7 +239,7 @@ def test_a_lack_of_capacity_costs_one_request_though_botocore_would_retry_it(sim
         return AWSResponse(request.url, 500, {}, SimpleNamespace(stream=lambda: [body]))
 
     session.events.register_first("before-send.ec2.RunInstances", no_capacity)
-    context = launch_context(simulation.sweep, Aws(session, simulation.timing), simulation.stack)
+    context = launch_context(simulation.sweep, Aws(session, simulation.timing), simulation.stack, print)
     context = replace(context, ledger=Ledger(Memory("elsewhere", {})))
     Launcher(context, 0, None).send(Launch(number=0, order=launches(simulation)[0].order))
     assert len(sent) == 1
@@ -342,3 +325,60 @@ def test_a_cancel_at_any_call_before_the_first_request_launches_nothing_and_the_
     assert call > 20 and not any(launch.booted for launch in simulation.launches())
     simulation.cancelled_at = simulation.faults.cancel_at = None
     assert simulation.control() == "finished"
+
+
+@pytest.mark.parametrize("poweroff", [0, 300])
+def test_a_slow_shutdown_delays_neither_the_relaunch_nor_the_report(simulate, poweroff):
+    simulation = simulate(Faults(shutdown=360, poweroff=poweroff, reclaim=1, notice=1), trials=3, poll=15)
+    boot(simulation)
+    simulation.faults.reclaim = 0
+    assert simulation.control() == "finished"
+    first, second = launches(simulation)
+    assert (first.end.reason, second.end.reason) == ("reclaimed", "drained")
+    assert second.order.at - first.exit.at <= 60 and second.booted - first.exit.at <= 120
+    assert simulation.now - second.exit.at <= 60
+    assert not reaper.instances(simulation.plain, simulation.stack)
+
+
+def test_a_slow_shutdown_does_not_delay_a_cancel(simulate):
+    simulation = simulate(Faults(shutdown=360), poll=10)
+    boot(simulation)
+    simulation.cancel()
+    release_all(launch_context(simulation.sweep, simulation.aws, simulation.stack, print))
+    assert launches(simulation)[0].end and simulation.now - simulation.cancelled_at <= 60
+
+
+def test_a_reclaim_without_notice_waits_for_the_volume_that_has_the_checkpoints(simulate):
+    simulation = simulate(Faults(shutdown=360, reclaim=1, notice=0), trials=3)
+    boot(simulation)
+    simulation.faults.reclaim = 0
+    assert simulation.control() == "finished"
+    assert len({launch.volume.id for launch in launches(simulation)}) == 1
+
+
+@pytest.mark.parametrize(("quota_lag", "market"), [(480, "spot"), (10**5, "on-demand")])
+def test_a_relaunch_waits_a_while_for_the_spot_quota_of_the_reclaimed_instance(simulate, quota_lag, market):
+    simulation = simulate(Faults(reclaim=1, spot_vcpus=4, quota_lag=quota_lag), trials=3)
+    boot(simulation)
+    simulation.faults.reclaim = 0
+    assert simulation.control() == "finished"
+    first, second = launches(simulation)
+    assert second.order.offer.market == market and second.order.at - first.end.at <= min(quota_lag, 900) + 180
+
+
+@pytest.mark.parametrize(
+    ("account", "cause"), [({"has_free_plan": True}, "free plan.*m7i-flex.large"), ({"spot_vcpus": 0}, "L-3819A6DF")]
+)
+def test_an_account_that_can_launch_nothing_is_told_so_before_the_image_is_pushed(simulate, account, cause):
+    simulation = simulate(Faults(errors={"DescribeImages": "TheImageWasLookedFor"}))
+    vars(simulation.strict).update(account)
+    simulation.cloud = {"spot_only": True}
+    with pytest.raises(BadSetup, match=cause):
+        simulation.control()
+
+
+def test_a_free_plan_that_cannot_be_read_is_explained_when_ec2_refuses(simulate):
+    simulation = simulate(Faults(errors={"GetAccountPlanState": "AccessDeniedException"}))
+    simulation.strict.has_free_plan = True
+    with pytest.raises(BadSetup, match="free plan"):
+        simulation.control()

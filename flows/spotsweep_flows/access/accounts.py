@@ -10,14 +10,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from spotsweep.data.cache import cache_folder
 from spotsweep.filesystem import holding, home
 from spotsweep.hashing import digest
 from spotsweep.store import FolderStore, Store
-from spotsweep_flows.servers.shared import service, up_since
-from spotsweep_flows.ui.console import warn
+from spotsweep_flows.servers.shared import outlive_users, service, up_since
 
 if TYPE_CHECKING:
     from spotsweep_aws.account import Aws
@@ -37,12 +36,24 @@ class Account(ABC):
         """Open the account's clients. `stack` names the stack that the caller expects to find."""
 
     @abstractmethod
-    def check_can_publish_image(self) -> str | None:
-        """Raise if the worker's image could not be built here. Otherwise say what building it involves."""
+    def engine_ability(self, architecture: str) -> Literal["native", "emulated"] | None:
+        """Return how this computer can build an image for the account's repository, or None if it cannot."""
 
     @abstractmethod
-    def publish_image(self, aws: "Aws", architecture: str, name: str, login: dict[str, str]) -> None:
-        """Put the worker's image in the stack's repository."""
+    def push_code(self, aws: "Aws", dependencies: str, tag: str) -> None:
+        """Make the worker's image in the stack's repository, from the image of its dependencies there."""
+
+    @abstractmethod
+    def upload_function(self, aws: "Aws", stack: "Stack") -> list[str]:
+        """Put what the stack's function runs in its bucket, and return the keys."""
+
+    @abstractmethod
+    def instance_tags(self, first_launch: int) -> dict[str, str]:
+        """Return the account's own tags for the instances of a run that begins with this launch."""
+
+    @abstractmethod
+    def outlive_command(self) -> None:
+        """Keep the account's instances and schedules going once this command has ended."""
 
     @abstractmethod
     def encrypt_mlflow_uploads(self, stack: "Stack") -> None:
@@ -89,19 +100,32 @@ class AwsAccount(Account):
 
         return nullcontext(Aws.connect(region))
 
-    def check_can_publish_image(self) -> str:
-        from spotsweep_worker import image
+    def engine_ability(self, architecture: str) -> Literal["native", "emulated"] | None:
+        from spotsweep_worker import engine
 
-        image.engine()
-        return "The worker's image will be built and pushed first."
+        return engine.ability(architecture)
 
-    def publish_image(self, aws: "Aws", architecture: str, name: str, login: dict[str, str]) -> None:
-        from spotsweep_worker import image
+    def push_code(self, aws: "Aws", dependencies: str, tag: str) -> None:
+        from spotsweep_aws.registry import login
+        from spotsweep_worker.image import add_code
 
-        warn("Building and pushing the worker's image. The first time, that is several gigabytes.")
-        image.publish(architecture, name, login)
+        add_code(dependencies, tag, login(aws))
+
+    def upload_function(self, aws: "Aws", stack: "Stack") -> list[str]:
+        from spotsweep_worker.package import upload_function
+
+        return upload_function(aws, stack)
+
+    def instance_tags(self, first_launch: int) -> dict[str, str]:
+        return {}
+
+    def outlive_command(self) -> None:
+        """AWS does so anyway."""
 
     def encrypt_mlflow_uploads(self, stack: "Stack") -> None:
+        endpoint = os.environ.get("MLFLOW_S3_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT_URL_S3")
+        if endpoint and ".amazonaws.com" not in endpoint:  # Another store, such as MinIO, could not use the key.
+            return
         encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": stack.outputs["Key"]}
         os.environ.setdefault("MLFLOW_S3_UPLOAD_EXTRA_ARGS", json.dumps(encryption))
 
@@ -130,7 +154,7 @@ class RehearsalAccount(Account):
         from spotsweep_aws.rehearsal.connect import connect
 
         with service("moto", self.folder) as url:
-            aws = connect(url, self.interruptions)
+            aws = connect(url)
             if stack:
                 self._ensure_stack(aws, stack)
             yield aws
@@ -159,13 +183,25 @@ class RehearsalAccount(Account):
         with self.connect(stack=bucket.removeprefix(BUCKET_PREFIX)) as aws:
             yield S3Store(address, aws)
 
-    def check_can_publish_image(self) -> None:
-        """A rehearsal needs no container engine."""
+    def engine_ability(self, architecture: str) -> None:
+        """No engine could push to moto, so the rehearsal's CodeBuild is asked instead."""
 
-    def publish_image(self, aws: "Aws", architecture: str, name: str, login: dict[str, str]) -> None:
-        from spotsweep_aws.rehearsal.connect import put_manifest
+    def push_code(self, aws: "Aws", dependencies: str, tag: str) -> None:
+        from spotsweep_aws.rehearsal.images import put_manifest
 
-        put_manifest(aws, name, login)
+        put_manifest(aws, f"{dependencies.partition('@')[0]}:{tag}")
+
+    def upload_function(self, aws: "Aws", stack: "Stack") -> list[str]:
+        """The rehearsal's server calls the function's code as it is installed here."""
+        return []
+
+    def instance_tags(self, first_launch: int) -> dict[str, str]:
+        from spotsweep_aws.rehearsal.connect import RECLAIM_TAG
+
+        return {RECLAIM_TAG: str(first_launch + self.interruptions)}
+
+    def outlive_command(self) -> None:
+        outlive_users(self.folder)
 
     def encrypt_mlflow_uploads(self, stack: "Stack") -> None:
         """The user's MLflow is real, and could not use the rehearsal's key."""

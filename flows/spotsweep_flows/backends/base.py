@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from spotsweep.hardware import has_gpu
 from spotsweep.preflight.dry_run import Launcher, in_a_new_interpreter
@@ -43,6 +43,17 @@ class Fleet(Protocol):
         """Whether a limit on time or money has been reached."""
 
 
+@runtime_checkable
+class DetachableFleet(Fleet, Protocol):
+    """Such a fleet has a second controller, under which its sweep can go on once the command has ended."""
+
+    def first_supervisors(self) -> Steps:
+        """Return a step for each machine, as `supervisors` does, but ones that end once the sweep is under way."""
+
+    def hand_over(self) -> bool:
+        """Leave the sweep to the second controller. Return False if this one must go on instead."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Connection:
     """A connection holds what a run needs from its backend before the sweep has begun."""
@@ -51,6 +62,7 @@ class Connection:
     start_fleet: Callable[[Sweep], Fleet]  # It is called before Prefect is up, and may start workers.
     launch_dry_run: Launcher = in_a_new_interpreter
     region: str | None = None
+    cannot_detach: str | None = None  # Why this sweep could not go on without the command, though others can.
 
 
 class Backend(ABC):
@@ -60,6 +72,7 @@ class Backend(ABC):
     # Backends of the same family can resume each other's sweeps on a disk. With None, sweeps must be in S3.
     resume_family: str | None = "local"
     takes_s3_folders = True
+    can_detach = False  # If so, its fleets are a DetachableFleet.
     refuses_broken_models = (
         True  # If so, a sweep whose models cannot even be built is refused before any worker starts.
     )
@@ -85,8 +98,16 @@ class Backend(ABC):
         """Whether the workers will have a GPU."""
         return has_gpu()
 
-    def check(self, config: Config) -> list[str]:
+    def check(self, inputs: "Inputs") -> list[str]:
         """Return the lines that the user should read before a run. Raise if the sweep could not run."""
+        return []
+
+    def is_supervised(self, store: Store) -> bool:
+        """Whether something other than a command keeps the sweep in this folder going."""
+        return False
+
+    def outlook(self, sweep: Sweep, *, is_controlled_here: bool) -> list[str]:
+        """Return lines for `status` about an unfinished sweep: who supervises it, and what it will yet take."""
         return []
 
     def max_cost_usd(self, config: Config) -> float | None:

@@ -13,19 +13,22 @@ from spotsweep.spec.config import Cloud, Config
 from spotsweep.state.result import Spending
 from spotsweep.state.sweep import Sweep
 from spotsweep.store import FolderStore, Store
-from spotsweep_aws import registry
-from spotsweep_aws.account import Aws
+from spotsweep_aws.account import Timing
 from spotsweep_aws.ec2 import budget, offers
 from spotsweep_aws.ec2.ledger import Ledger
 from spotsweep_aws.ec2.quotas import check_quota
+from spotsweep_aws.ec2.runs import RunRecords
 from spotsweep_aws.s3 import S3Store
 from spotsweep_aws.stack import Stack, find_stack
 from spotsweep_flows.access.accounts import Account
 from spotsweep_flows.access.sweeps import key_name
 from spotsweep_flows.backends.base import Backend, Connection
-from spotsweep_flows.backends.ec2_fleet import Ec2Fleet, launch_context, release_all
+from spotsweep_flows.backends.ec2_estimate import Estimate, forecast
+from spotsweep_flows.backends.ec2_fleet import Ec2Fleet, release_all
+from spotsweep_flows.backends.ec2_function import WITHOUT_FUNCTION, describe_supervision, is_function_alive
+from spotsweep_flows.backends.ec2_image import WorkerImage
 from spotsweep_flows.ui.console import say
-from spotsweep_worker import image
+from spotsweep_worker.work import launch_context
 
 if TYPE_CHECKING:
     from spotsweep_flows.inputs import Inputs
@@ -35,6 +38,7 @@ class Ec2Backend(Backend):
     """Runs a sweep's workers on EC2 instances, and stores the sweep in the stack's bucket."""
 
     resume_family = None
+    can_detach = True
 
     def __init__(self, account: Account) -> None:
         super().__init__(account)
@@ -56,37 +60,46 @@ class Ec2Backend(Backend):
             store = S3Store(url, aws)
             if self.account.notice:
                 say(self.account.notice)
-            start_fleet = partial(Ec2Fleet, self.account, aws, stack, inputs)
-            yield Connection(store=store, start_fleet=start_fleet, region=aws.session.region_name)
+            yield Connection(
+                store=store,
+                start_fleet=partial(Ec2Fleet, self.account, aws, stack, inputs),
+                region=aws.session.region_name,
+                cannot_detach=None if stack.is_current else f"it takes a Lambda function. {stack.upgrade_advice}",
+            )
 
     def has_gpu(self) -> bool:
         return self.account.rents_gpus or super().has_gpu()
 
-    def check(self, config: Config) -> list[str]:
-        cloud = config.cloud
+    def check(self, inputs: "Inputs") -> list[str]:
+        cloud = inputs.config.cloud
         with self.account.connect(cloud.region, cloud.stack) as aws:
             caller = aws.client("sts").get_caller_identity()["Arn"]
             lines = [f"Logged in as {caller}, in {aws.region}."]
             stack = find_stack(aws, cloud.stack)
             stack.check_revision()
-            types = offers.instance_types(aws, cloud.instance_types)
-            if missing := set(cloud.instance_types) - {instance_type.name for instance_type in types}:
-                lines.append(f"{aws.region} has no {', '.join(sorted(missing))}.")
-            architecture = types[0].architecture
+            if not stack.is_current:
+                lines.append(f"{WITHOUT_FUNCTION} {stack.upgrade_advice}")
+            estimate = Estimate(aws, inputs)
+            shortlist = estimate.shortlist
+            if missing := set(cloud.instance_types) - set(shortlist.names):
+                lines.append(f"This account cannot launch {', '.join(sorted(missing))} in {aws.region}.")
+            architecture = shortlist.types[0].architecture
             offers.machine_image(aws, architecture)  # This raises if the region has no AMI for it.
-            lines += check_quota(aws, types)
-            if image_note := self._check_image(aws, stack, cloud, architecture):
-                lines.append(image_note)
-            cheapest = offers.ranked_offers(aws, stack, types)[0]
-            return lines + _describe_cost(aws, cloud, cheapest)
+            lines += check_quota(aws, shortlist)
+            lines += WorkerImage(self.account, aws, stack, cloud, architecture).check()
+            return lines + _describe_cost(cloud, estimate, offers.ranked_offers(aws, stack, shortlist)[0])
 
-    def _check_image(self, aws: Aws, stack: Stack, cloud: Cloud, architecture: str) -> str | None:
-        """Raise if a run could not get the worker's image. Return a note for the user if it must be built first."""
-        if cloud.image:
-            registry.given_image(aws, stack, cloud.image)
-        elif not registry.find_image(aws, stack, image.content_tag(architecture)):
-            return self.account.check_can_publish_image()
-        return None
+    def is_supervised(self, store: Store) -> bool:
+        return is_function_alive(store, Timing(), self.account.running_since())
+
+    def outlook(self, sweep: Sweep, *, is_controlled_here: bool) -> list[str]:
+        store = sweep.store
+        since = self.account.running_since()
+        lines = [describe_supervision(store, Timing(), since, is_controlled_here=is_controlled_here)]
+        if refined := forecast(sweep, Ledger(store).launches(), time.time()):
+            return lines + refined
+        records = RunRecords.latest(store)
+        return lines + records.run.estimate.splitlines() if records else lines
 
     def max_cost_usd(self, config: Config) -> float:
         return config.cloud.max_cost_usd
@@ -102,7 +115,7 @@ class Ec2Backend(Backend):
     def release(self, sweep: Sweep, region: str | None) -> None:
         cloud = sweep.spec.config.cloud
         with self.account.connect_to_stack(region, cloud.stack) as (aws, stack):
-            release_all(launch_context(sweep, aws, stack))
+            release_all(launch_context(sweep, aws, stack, say))
 
     def remote_sweeps(self, stack: str, region: str | None) -> Iterator[Store]:
         with self.account.connect_to_stack(region, stack) as (aws, found):
@@ -127,16 +140,16 @@ def _new_address(name: str, stack: Stack) -> str:
     return f"{stack.url}/sweeps/{key_name(name)}-{time.strftime('%Y%m%d')}-{uuid.uuid4().hex[:6]}"
 
 
-def _describe_cost(aws: Aws, cloud: Cloud, cheapest: offers.Offer) -> list[str]:
+def _describe_cost(cloud: Cloud, estimate: Estimate, best: offers.Offer) -> list[str]:
     lines = []
-    affordable = budget.useful_instances(cloud.max_cost_usd, cheapest.ceiling + budget.ADDRESS_PRICE, aws.timing)
-    instances = min(cloud.instances, max(1, affordable))
+    instances = estimate.instances_at_once(best)
     if instances < cloud.instances:
         lines.append(f"cloud.max_cost_usd pays for about {instances} of the {cloud.instances} instances at once.")
-    hourly_price = cheapest.price + budget.ADDRESS_PRICE
+    hourly_price = best.price + budget.ADDRESS_PRICE
     hours = min(cloud.max_hours, cloud.max_cost_usd / instances / hourly_price)
     return [
         *lines,
-        f"The cheapest offer is {cheapest}.",
+        f"The cheapest offer for this work is {best}.",
+        *estimate.describe(best, launches=[]),
         f"At worst the instances cost ${cloud.max_cost_usd:.2f}. At that price the limits allow {hours:.1f} hours.",
     ]

@@ -6,71 +6,34 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from spotsweep.hashing import digest
-from spotsweep.spec.config import Cloud
-from spotsweep.state import keys
-from spotsweep.state.claims import Claims
+from spotsweep.errors import explain
 from spotsweep.state.sweep import Sweep
-from spotsweep_aws import registry
 from spotsweep_aws.account import Aws, Timing
 from spotsweep_aws.ec2.budget import Budget
 from spotsweep_aws.ec2.context import LaunchContext
 from spotsweep_aws.ec2.launch_request import LaunchPlan
-from spotsweep_aws.ec2.ledger import Ledger
-from spotsweep_aws.ec2.offers import instance_types, machine_image
+from spotsweep_aws.ec2.offers import machine_image, ranked_offers
+from spotsweep_aws.ec2.quotas import check_quota
 from spotsweep_aws.ec2.reaper import reap
+from spotsweep_aws.ec2.runs import RunEnd, RunRecords
 from spotsweep_aws.ec2.supervisor import InstanceSupervisor
 from spotsweep_aws.errors import is_logged_out, is_transient
-from spotsweep_aws.s3 import S3Store, prepared_data
+from spotsweep_aws.s3 import S3Store, cache_address
 from spotsweep_aws.secrets import delete_secret, put_secret
 from spotsweep_aws.stack import Stack
 from spotsweep_flows.access.accounts import Account
 from spotsweep_flows.backends.base import Steps
+from spotsweep_flows.backends.ec2_estimate import Estimate
+from spotsweep_flows.backends.ec2_function import Function, retire_function
+from spotsweep_flows.backends.ec2_image import WorkerImage
 from spotsweep_flows.ui.console import say, warn
-from spotsweep_worker import image
-from spotsweep_worker.boot import user_data
+from spotsweep_worker.work import launch_context
 
 if TYPE_CHECKING:
     from spotsweep_flows.inputs import Inputs
 
 SPARE_GIB = 30  # Room on the volume, beyond the data, for checkpoints and pretrained weights.
 STOP_SECONDS = 2.5  # Time for a worker to save a checkpoint when its instance is terminated.
-
-
-class SweepWork:
-    """Tells the instance supervisors what they need to know about a sweep's work."""
-
-    def __init__(self, sweep: Sweep) -> None:
-        self._sweep = sweep
-        self._claims = Claims(sweep.store)
-
-    def has_unclaimed_tasks(self) -> bool:
-        return bool(self._claims.unclaimed(self._sweep.pending()))
-
-    def progress(self) -> str:
-        """Return a digest that changes whenever a worker saves progress."""
-        store = self._sweep.store
-        trials = sorted((trial.number, trial.state, trial.epochs) for trial in self._sweep.trials().values())
-        trained = [(number, state, epochs) for number, state, epochs in trials if epochs or state != "running"]
-        return digest(trained, list(store.list(keys.CHECKPOINTS)), list(store.list(keys.FINALS)))
-
-    def is_cancelled(self) -> bool:
-        return self._sweep.is_cancelled()
-
-    def machine_ended(self, machine: str) -> None:
-        self._claims.declare_machine_ended(machine)
-
-
-def launch_context(sweep: Sweep, aws: Aws, stack: Stack) -> LaunchContext:
-    return LaunchContext(aws, stack, sweep.store.url, Ledger(sweep.store), SweepWork(sweep), say)
-
-
-def worker_image(account: Account, aws: Aws, stack: Stack, cloud: Cloud, architecture: str) -> str:
-    """Return the address of the worker's image, after building and pushing it if the repository lacks it."""
-    if cloud.image:
-        return registry.given_image(aws, stack, cloud.image)
-    publish = partial(account.publish_image, aws, architecture)
-    return registry.ensure_image(aws, stack, image.content_tag(architecture), publish)
 
 
 class Ec2Fleet:
@@ -83,21 +46,48 @@ class Ec2Fleet:
         self._inputs = inputs
         self._sweep = sweep
         self._cloud = inputs.config.cloud
-        self._context = launch_context(sweep, aws, stack)
+        self._context = launch_context(sweep, aws, stack, say)
         self._stopping = threading.Event()
         self._supervisors: dict[int, InstanceSupervisor] = {}
         self._active_slots: set[int] = set()
         self._is_out_of_budget = False
+        self._expectation = ""
+        self._function: Function | None = None  # From when the instances can be launched.
+        self._is_detaching = False
+        self._has_left = False  # Whether the instances are to go on without this computer.
 
     def preparations(self) -> Steps:
+        if self._function:
+            return {}
         tasks: Steps = {"reap": self._reap}
         if self._sweep.pending():
-            tasks |= {"push the image": self._push_image, "upload the data": self._upload_data}
+            tasks |= {
+                "check the account": self._check_account,
+                "push the image": self._push_image,
+                "upload the data": self._upload_data,
+                "start the function": self._start_function,
+            }
         return tasks
 
     def _reap(self) -> None:
         for removed in reap(self._aws, self._stack):
             say(f"Removed {removed}, which was past its deadline.")
+
+    @cached_property
+    def _estimate(self) -> Estimate:
+        sweep = self._sweep
+        share_left = len(sweep.unfinished(sweep.trials())) / len(sweep.spec.plan)
+        # Counting takes seconds, and says nothing about the speed of a rehearsal.
+        return Estimate(self._aws, self._inputs, share_left=share_left, cached_only=not self._account.rents_gpus)
+
+    def _check_account(self) -> None:
+        """Raise if the account can launch nothing, before the image and the data take their time."""
+        shortlist = self._estimate.shortlist
+        check_quota(self._aws, shortlist)
+        if self._account.rents_gpus:
+            best = ranked_offers(self._aws, self._stack, shortlist)[0]
+            self._expectation = "\n".join(self._estimate.describe(best, self._context.ledger.launches()))
+            say(self._expectation)
 
     def _push_image(self) -> None:
         _ = self._plan  # Making the launch plan pushes the image.
@@ -105,17 +95,20 @@ class Ec2Fleet:
     @cached_property
     def _plan(self) -> LaunchPlan:
         cloud = self._cloud
-        types = instance_types(self._aws, cloud.instance_types)
-        image_name = worker_image(self._account, self._aws, self._stack, cloud, types[0].architecture)
+        shortlist = self._estimate.shortlist
+        architecture = shortlist.types[0].architecture
+        ami = machine_image(self._aws, architecture)
+        image = WorkerImage(self._account, self._aws, self._stack, cloud, architecture).address()
         data_bytes = sum(file.stat().st_size for file in self._inputs.data.dataset.folder.iterdir())
+        first_launch = len(self._context.ledger.launches())
         return LaunchPlan(
             budget=Budget(cloud.max_cost_usd, cloud.max_hours, self._useful_instances()),
-            types=types,
-            ami=machine_image(self._aws, types[0].architecture),
-            image=image_name,
+            shortlist=shortlist,
+            ami=ami,
+            image=image,
             volume_gib=SPARE_GIB + math.ceil(1.1 * data_bytes / 2**30),
-            tags=cloud.tags,
-            user_data=partial(user_data, self._sweep.store.url, image_name, self._aws.region),
+            tags=cloud.tags | self._account.instance_tags(first_launch),
+            first_launch=first_launch,
         )
 
     def _useful_instances(self) -> int:
@@ -123,10 +116,14 @@ class Ec2Fleet:
 
     def _upload_data(self) -> None:
         dataset = self._inputs.data.dataset
-        address = prepared_data(self._stack.outputs["Bucket"], dataset.summary.hash)
+        address = cache_address(self._stack.outputs["Bucket"], dataset.summary.hash)
         S3Store(address, self._aws).upload(dataset.folder)
-        if url := self._inputs.storage_url:
+
+    def _start_function(self) -> None:
+        self._function = Function(self._context, self._expectation)
+        if url := self._inputs.storage_url:  # Only now, since an earlier run's function may have deleted it.
             put_secret(self._aws, self._stack, self._sweep.metadata.id, url)
+        self._function.schedule(self._account, self._plan)
 
     def supervisors(self) -> Steps:
         """Return a supervisor for each instance that there is work for, and for any that an earlier run has left."""
@@ -139,26 +136,80 @@ class Ec2Fleet:
             for slot in {*range(wanted), *left_over}
         }
         self._active_slots = set(self._supervisors)
-        if not self._supervisors and self._inputs.written_storage:
-            delete_secret(self._aws, self._stack, self._sweep.metadata.id)
+        if not self._supervisors:
+            self._clean_up()
         return {
             f"instance {slot}": partial(self._supervise, slot, supervisor)
             for slot, supervisor in self._supervisors.items()
         }
 
+    def _clean_up(self) -> None:
+        if self._inputs.written_storage:
+            delete_secret(self._aws, self._stack, self._sweep.metadata.id)
+        self._end_run(RunEnd(reason="budget" if self._is_out_of_budget else "over"))
+
+    def first_supervisors(self) -> Steps:
+        """Return supervisors that end as soon as a worker has started, or none if the function cannot take over."""
+        self._is_detaching = bool(self._function and self._function.is_scheduled)
+        return self.supervisors() if self._is_detaching else {}
+
+    def hand_over(self) -> bool:
+        """Return True once the function supervises the sweep in place of this computer, or False if it does not."""
+        is_under_way = self._is_under_way()
+        self._is_detaching = False
+        if not (self._function and is_under_way):
+            return False
+        say("A worker has started. Waiting for the stack's function to take over.")
+        try:
+            self._has_left = self._function.hand_over()
+        except KeyboardInterrupt:
+            self.stop()
+            for supervisor in self._supervisors.values():
+                _terminate(supervisor, self._aws.timing)
+            raise
+        if self._has_left:
+            self._account.outlive_command()
+        return self._has_left
+
+    def _is_under_way(self) -> bool:
+        if not self._is_detaching:
+            return False
+        now = self._aws.timing.now()
+        return any(launch.booted and launch.is_running(now) for launch in self._context.ledger.launches())
+
     def _supervise(self, slot: int, supervisor: InstanceSupervisor) -> None:
         timing = self._aws.timing
         try:
-            while self._waits_for_probes(slot) or not supervisor.step():
+            while not self._step(slot, supervisor):
                 if timing.wait(self._stopping, timing.poll):
-                    _stop(supervisor, timing)
+                    if not self._has_left:
+                        _terminate(supervisor, timing)
                     return
         except Exception as error:
-            if is_logged_out(error):
-                warn("The instances carry on until their work or their share of the budget runs out.")
+            self._give_up(error)
             raise
         finally:
             self._active_slots.discard(slot)
+
+    def _step(self, slot: int, supervisor: InstanceSupervisor) -> bool:
+        with suppress(Exception):  # The supervisor's own step reports what is wrong with the store.
+            if self._function:
+                self._function.check_in()
+        is_done = not self._waits_for_probes(slot) and supervisor.step()
+        with suppress(Exception):
+            return is_done or self._is_under_way()
+        return is_done
+
+    def _give_up(self, error: Exception) -> None:
+        """End the function's part too, unless the error only means that this computer cannot reach AWS."""
+        if is_logged_out(error) or is_transient(error):
+            self._has_left = True
+            if self._function and self._function.is_scheduled:
+                warn("The sweep goes on without this computer, under the stack's function.")
+            else:
+                warn("The instances carry on until their work or their share of the budget runs out.")
+        else:
+            self._end_run(RunEnd(reason="failed", message=explain(error)))
 
     def _waits_for_probes(self, slot: int) -> bool:
         """Probes run one at a time, so the first instance does them before any other is launched."""
@@ -170,13 +221,22 @@ class Ec2Fleet:
             raise
 
     def stop(self) -> None:
-        self._stopping.set()
+        try:
+            if not self._stopping.is_set():
+                self._end_run(RunEnd(reason="stopped"))  # First, or the function would replace the instances.
+        finally:
+            self._stopping.set()
+
+    def _end_run(self, end: RunEnd) -> None:
+        if self._function and not self._has_left:
+            with suppress(Exception):  # There may be another error to report, and the function stops by itself.
+                self._function.end(end)
 
     def is_out_of_budget(self) -> bool:
         return self._is_out_of_budget
 
 
-def _stop(supervisor: InstanceSupervisor, timing: Timing) -> None:
+def _terminate(supervisor: InstanceSupervisor, timing: Timing) -> None:
     """Terminate the supervisor's instance, and give the worker a moment to save a checkpoint."""
     deadline = timing.now() + STOP_SECONDS
     is_stopped = False
@@ -194,10 +254,15 @@ def _stop(supervisor: InstanceSupervisor, timing: Timing) -> None:
 
 
 def release_all(context: LaunchContext) -> None:
-    """Wait until a cancelled sweep's instances and volumes are gone, unless a new run resumes it meanwhile."""
+    """Wait until a cancelled sweep's instances have ended, unless a new run resumes it meanwhile."""
+    records = RunRecords.latest(context.ledger.folder)
     supervisors = [InstanceSupervisor(context, slot, None) for slot in context.ledger.slots_in_use()]
     while True:
         supervisors = [supervisor for supervisor in supervisors if not supervisor.step()]
-        if not supervisors or not context.work.is_cancelled():
+        if not context.work.is_cancelled():
             return
+        if not supervisors:
+            break
         context.aws.timing.sleep(context.aws.timing.poll)
+    if records:
+        retire_function(context, records.run)

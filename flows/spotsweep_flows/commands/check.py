@@ -28,7 +28,7 @@ def check(spec: SweepFile, /, *, on: Target = "local", overrides: Overrides = ()
         lines.append(note)
     if warning := objective.too_few_images(data):
         lines.append(warning)
-    lines += backend.check(inputs.config)
+    lines += backend.check(inputs)
     if as_json:
         findings = {"classes": data.classes, "data": data.totals().model_dump(), "notes": data.notes + lines}
         print(json.dumps(findings, indent=1))

@@ -20,6 +20,7 @@ EXIT_CODES = {"finished": 0, "budget": 3, "cancelled": 1}
 Out = Annotated[str | None, Parameter(help="The sweep's folder, or its s3:// address. By default, runs/NAME.")]
 Interrupt = Annotated[NonNegativeInt, Parameter(help="With --on moto, simulate this many spot interruptions.")]
 Promote = Annotated[bool, Parameter(help="Make the model MLflow's champion if it beats the present one.")]
+Detach = Annotated[bool, Parameter(help="With --on aws, return once the sweep is under way, and leave it to run.")]
 
 
 def run(
@@ -31,6 +32,7 @@ def run(
     overrides: Overrides = (),
     interrupt: Interrupt = 0,
     promote: Promote = False,
+    detach: Detach = False,
 ) -> int:
     started = time.time()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM):
@@ -45,11 +47,11 @@ def run(
             quieten_prefect()
             # These are imported only now, so that a mistake in the sweep file is reported at once.
             from spotsweep_flows.controller.request import RunRequest
-            from spotsweep_flows.controller.run import run_sweep
+            from spotsweep_flows.controller.run import run_or_detach
 
             request = replace(RunRequest.of(inputs, backend, out, promote), started=started)
-            result = run_sweep(request, on_open=startup.close)
-            return EXIT_CODES[result.status]
+            result = run_or_detach(request, startup.close, detaches=detach)
+            return EXIT_CODES[result.status] if result else 0
     except KeyboardInterrupt:
         print("\nStopped. Run the same command again to resume.", file=sys.stderr)
         return 1

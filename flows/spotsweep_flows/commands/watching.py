@@ -52,6 +52,12 @@ def _print_status(sweep: Sweep, location: SweepLocation) -> None:
         say("\n".join(test_lines(result.winner, result)))
     if spending := location.spending():
         say(cloud_line(spending))
+    is_controlled_here = has_local_controller(location.store, location.folder)
+    if state in ("running", "stopped"):
+        for line in location.backend.outlook(sweep, is_controlled_here=is_controlled_here):
+            say(line)
+    elif state == "finished" and spending and not (is_controlled_here or (result and result.status == "finished")):
+        say("Run the same `spotsweep run` again to collect the report and fill MLflow.")
 
 
 def _follow(sweep: Sweep, location: SweepLocation) -> None:
@@ -84,7 +90,7 @@ def _state(sweep: Sweep, location: SweepLocation) -> str:
         return "finished" if has_a_model else "failed"
     if sweep.is_cancelled():
         return "cancelled"
-    if has_local_controller(location.store, location.folder):
+    if has_local_controller(location.store, location.folder) or location.backend.is_supervised(location.store):
         return "running"
     spending = location.spending()
     return "running" if spending and spending.running else "stopped"

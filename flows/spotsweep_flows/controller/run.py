@@ -12,10 +12,11 @@ from spotsweep.state.sweep import Sweep, holds_sweep, save_files
 from spotsweep.tracking.server import uses_own_database
 from spotsweep.tracking.tracker import Tracker
 from spotsweep_flows.access.lock import Refused, locked
-from spotsweep_flows.backends.base import Connection
+from spotsweep_flows.backends.base import Connection, DetachableFleet, Fleet
 from spotsweep_flows.controller.interrupt import Cancelled, interruptible
 from spotsweep_flows.controller.notify import notifying
 from spotsweep_flows.controller.request import RunRequest
+from spotsweep_flows.controller.supervise import detach
 from spotsweep_flows.servers.prefect_client import prefect_api, reporting_to
 from spotsweep_flows.ui.console import say, show
 from spotsweep_flows.ui.display import describe_data, describe_probes, leaderboard, result_lines
@@ -29,35 +30,61 @@ def run_sweep(request: RunRequest, on_open: Callable[[], None] = lambda: None) -
 
     `on_open` is called as soon as `spotsweep cancel` can find the sweep.
     """
+    result = run_or_detach(request, on_open, detaches=False)
+    assert result
+    return result
+
+
+def run_or_detach(request: RunRequest, on_open: Callable[[], None], *, detaches: bool) -> SweepResult | None:
+    """Do as `run_sweep` does, but with `detaches`, return None as soon as the sweep goes on without this computer."""
     try:
-        return _run(request, on_open)
+        return _run(request, on_open, detaches)
     except Cancelled:
         raise SweepError(CANCELLED) from None
 
 
-def _run(request: RunRequest, on_open: Callable[[], None]) -> SweepResult:
+def _run(request: RunRequest, on_open: Callable[[], None], detaches: bool) -> SweepResult | None:
     inputs = request.inputs
     with notifying(inputs) as notify, ExitStack() as stack:
         inputs.check_variables()
+        if detaches and not request.backend.can_detach:
+            raise Refused(f"--detach: a sweep --on {request.backend.name} ends with its command. Add --on aws.")
         lock = stack.enter_context(locked(request.folder))
         prefect_url = stack.enter_context(prefect_api())
         connection = stack.enter_context(request.connect(lock))
+        if detaches and connection.cannot_detach:
+            raise Refused(f"--detach: {connection.cannot_detach}")
         on_open()
         sweep = _begin(request, connection)
         fleet = connection.start_fleet(sweep)
         stack.callback(fleet.stop)
-        tracker = Tracker(sweep, say)
-        try:
-            with showing_progress(sweep, request.backend.poll_seconds, keep_summary=True), reporting_to(prefect_url):
-                from spotsweep_flows.controller.flow import run_flow
-
-                result = run_flow(request, sweep, fleet, tracker)
-        except BaseException as error:
-            tracker.abandon("failed" if isinstance(error, Exception) else "stopped")
-            raise
+        if detaches and _detach(request, sweep, fleet):
+            return None
+        result = _run_to_the_end(request, sweep, fleet, prefect_url)
         _conclude(request, sweep, result)
         notify(result)
     return result
+
+
+def _detach(request: RunRequest, sweep: Sweep, fleet: Fleet) -> bool:
+    assert isinstance(fleet, DetachableFleet)
+    has_detached = detach(sweep, fleet, lambda _, work: work(), request.check_folder)
+    if has_detached:
+        say(f"The sweep goes on without this computer. Follow it with `spotsweep status {request.folder}`.")
+        say("When it has ended, run the same command again to collect the report and fill MLflow.")
+    return has_detached
+
+
+def _run_to_the_end(request: RunRequest, sweep: Sweep, fleet: Fleet, prefect_url: str) -> SweepResult:
+    tracker = Tracker(sweep, say)
+    try:
+        with showing_progress(sweep, request.backend.poll_seconds, keep_summary=True), reporting_to(prefect_url):
+            from spotsweep_flows.controller.flow import run_flow
+
+            return run_flow(request, sweep, fleet, tracker)
+    except BaseException as error:
+        tracker.abandon("failed" if isinstance(error, Exception) else "stopped")
+        raise
 
 
 def _begin(request: RunRequest, connection: Connection) -> Sweep:

@@ -8,7 +8,7 @@ from functools import partial
 
 from spotsweep.errors import SweepError
 from spotsweep.state.sweep import Sweep
-from spotsweep_flows.backends.base import Fleet, Steps
+from spotsweep_flows.backends.base import DetachableFleet, Fleet, Steps
 from spotsweep_flows.controller.interrupt import Cancelled, interruptible
 
 RunTask = Callable[[str, Callable[[], None]], None]  # Runs a task, given its name and its work.
@@ -16,8 +16,7 @@ RunTask = Callable[[str, Callable[[], None]], None]  # Runs a task, given its na
 
 def control(sweep: Sweep, fleet: Fleet, run_task: RunTask, check: Callable[[], None]) -> None:
     """Return once the sweep is finished, cancelled or out of budget. `check` raises if the run must end at once."""
-    for name, preparation in fleet.preparations().items():
-        run_task(name, partial(_unless_cancelled, sweep, preparation))
+    _prepare(sweep, fleet, run_task)
     while supervisors := fleet.supervisors():
         _supervise(supervisors, fleet, run_task, check)
     check()
@@ -26,6 +25,19 @@ def control(sweep: Sweep, fleet: Fleet, run_task: RunTask, check: Callable[[], N
             f"The workers ended early, with {sweep.progress(sweep.trials())} and no limit reached. "
             f"`spotsweep logs {sweep.store.url}` shows why. Run the same command again to resume."
         )
+
+
+def detach(sweep: Sweep, fleet: DetachableFleet, run_task: RunTask, check: Callable[[], None]) -> bool:
+    """Get the sweep under way, and leave it to the fleet's second controller. If this returns False, call `control`."""
+    _prepare(sweep, fleet, run_task)
+    if supervisors := fleet.first_supervisors():
+        _supervise(supervisors, fleet, run_task, check)
+    return fleet.hand_over()
+
+
+def _prepare(sweep: Sweep, fleet: Fleet, run_task: RunTask) -> None:
+    for name, preparation in fleet.preparations().items():
+        run_task(name, partial(_unless_cancelled, sweep, preparation))
 
 
 def _unless_cancelled(sweep: Sweep, preparation: Callable[[], None]) -> None:

@@ -1,4 +1,7 @@
-"""Servers on loopback that commands share, and that end with the last of them, even if that one is killed."""
+"""Servers on loopback that commands share, and that end with the last of them, even if that one is killed.
+
+Only a rehearsal with a detached sweep goes on for longer.
+"""
 
 import math
 import os
@@ -7,11 +10,14 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from spotsweep.filesystem import holding, is_held
+
+DETACHED = "detached"  # This file asks the rehearsal to go on until no sweep is left for its function.
 
 
 @contextmanager
@@ -38,8 +44,13 @@ def up_since(folder: Path) -> float:
         return (folder / "url").stat().st_mtime if is_held(folder / "alive.lock") else math.inf
 
 
+def outlive_users(folder: Path) -> None:
+    (folder / DETACHED).touch()
+
+
 def _start(kind: str, folder: Path, alive: int) -> subprocess.Popen[bytes]:
     with socket.create_server(("127.0.0.1", 0), backlog=128) as listener, (folder / "server.log").open("w") as log:
+        (folder / DETACHED).unlink(missing_ok=True)
         (folder / "url").write_text(f"http://127.0.0.1:{listener.getsockname()[1]}")
         return subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, kind, str(folder), str(listener.fileno())],
@@ -52,19 +63,28 @@ def _start(kind: str, folder: Path, alive: int) -> subprocess.Popen[bytes]:
         )
 
 
-def _end_when_unused(folder: Path) -> None:
-    """Kill the server's process group as soon as no command holds users.lock."""
-    with holding(folder / "users.lock"):
-        os.killpg(0, signal.SIGKILL)
+def _end_when_unused(folder: Path, is_busy: Callable[[], bool] = lambda: False) -> None:
+    """Kill the server's process group as soon as no command holds users.lock, and it has no detached sweep."""
+    while True:
+        with holding(folder / "users.lock"):
+            if not ((folder / DETACHED).exists() and is_busy()):
+                os.killpg(0, signal.SIGKILL)
+        time.sleep(1)
+
+
+def _serve_rehearsal(folder: Path, listener: int) -> None:
+    from spotsweep_aws.rehearsal.server import start
+    from spotsweep_worker.function import handle
+
+    rehearsal = start(folder, listener, [sys.executable, "-P", "-u", "-m", "spotsweep_worker"], handle)
+    _end_when_unused(folder, rehearsal.has_scheduled_runs)
 
 
 def main(kind: str, folder: Path, listener: int) -> None:
-    threading.Thread(target=_end_when_unused, args=[folder], daemon=True).start()
     if kind == "moto":
-        from spotsweep_aws.rehearsal.server import serve
-
-        serve(folder, listener, [sys.executable, "-P", "-u", "-m", "spotsweep_worker"])
+        _serve_rehearsal(folder, listener)
     else:
+        threading.Thread(target=_end_when_unused, args=[folder], daemon=True).start()
         from spotsweep_flows.servers.prefect_server import serve_prefect
 
         serve_prefect(folder, listener, schedules=kind == "prefect-schedules")

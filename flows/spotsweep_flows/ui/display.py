@@ -75,19 +75,21 @@ def score_of(trial: Trial) -> str:
 
 def progress_line(sweep: Sweep, trials: dict[int, Trial], *, is_running: bool) -> str:
     line = sweep.progress(trials)
-    unfinished = sweep.unfinished(trials)
     if not is_running:
         return line
-    if not unfinished:
+    if not sweep.unfinished(trials):
         return f"{line}; testing the winner"
-    seconds = _seconds_left(sweep, trials, unfinished)
+    seconds = seconds_left(sweep, trials)
     return line if seconds is None else f"{line}; about {duration(seconds)} left"
 
 
-def _seconds_left(sweep: Sweep, trials: dict[int, Trial], unfinished: list[int]) -> float | None:
+def seconds_left(sweep: Sweep, trials: dict[int, Trial]) -> float | None:
     """Estimate the time left from the mean time of an epoch and the mean number of epochs in a trial."""
+    unfinished = sweep.unfinished(trials)
+    if not all(map(sweep.spec.is_probe, unfinished)):  # A probe says nothing about the time of fine-tuning.
+        trials = {number: trial for number, trial in trials.items() if not sweep.spec.is_probe(number)}
     epochs_done = sum(trial.epochs for trial in trials.values())
-    if not epochs_done:
+    if not epochs_done or not unfinished:
         return None
     lengths = [trial.epochs for trial in trials.values() if trial.state in ("complete", "pruned")]
     if not lengths:

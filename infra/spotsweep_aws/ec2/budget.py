@@ -24,7 +24,7 @@ def cost(launch: Launch, now: float, *, worst: bool = False) -> float:
     """Return a launch's cost so far or, with `worst`, its cost if everything is left to run until its deadline."""
     request = launch.order
     if launch.end and launch.end.reason == "refused":
-        return 0
+        return _cost_of_stray(launch, now)
     if worst:
         now = request.volume_gone_by
     estimate = request.offer.ceiling if worst else request.offer.price
@@ -32,6 +32,15 @@ def cost(launch: Launch, now: float, *, worst: bool = False) -> float:
     seconds = max(SHORTEST_BILL, _billed_until(launch, now) - request.at)
     volume_seconds = min(launch.released or now, request.volume_gone_by) - request.at
     return ((price + request.extras) * seconds + request.volume_price * volume_seconds) / 3600
+
+
+def _cost_of_stray(launch: Launch, now: float) -> float:
+    """EC2 may refuse one controller's request, and accept the same from another. That instance is terminated."""
+    if not launch.instance:
+        return 0
+    request = launch.order
+    until = launch.stopped.at if launch.stopped else min(now, request.stopped_by)
+    return (request.offer.ceiling + request.extras) * max(SHORTEST_BILL, until - request.at) / 3600
 
 
 def running_seconds(launches: list[Launch], now: float) -> float:

@@ -3,10 +3,8 @@
 import json
 from datetime import UTC, datetime
 
-from botocore.exceptions import ClientError
-
 from spotsweep_aws.account import Aws
-from spotsweep_aws.errors import code_of, ignoring
+from spotsweep_aws.schedules import delete_schedule, put_schedule, schedules_of
 from spotsweep_aws.stack import Stack
 
 
@@ -14,38 +12,17 @@ def arm(aws: Aws, stack: Stack, resource: str, at: float) -> None:
     """Schedule the removal of an instance or a volume, or move its schedule to a new time."""
     is_instance = resource.startswith("i-")
     action = "terminateInstances" if is_instance else "deleteVolume"
-    role = stack.outputs["SchedulerRole"]
-    partition = role.split(":")[1]
-    schedule = {
-        "Name": f"{stack.name}.{resource}",
-        "ScheduleExpression": f"at({datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%S})",
-        "ScheduleExpressionTimezone": "UTC",
-        "FlexibleTimeWindow": {"Mode": "OFF"},
-        "ActionAfterCompletion": "DELETE",
-        "Target": {
-            "Arn": f"arn:{partition}:scheduler:::aws-sdk:ec2:{action}",
-            "RoleArn": role,
-            "Input": json.dumps({"InstanceIds": [resource]} if is_instance else {"VolumeId": resource}),
-        },
-    }
-    try:
-        aws.client("scheduler").create_schedule(**schedule)
-    except ClientError as error:
-        if code_of(error) != "ConflictException":
-            raise
-        aws.client("scheduler").update_schedule(**schedule)
+    partition = stack.outputs["SchedulerRole"].split(":")[1]
+    target = f"arn:{partition}:scheduler:::aws-sdk:ec2:{action}"
+    request = json.dumps({"InstanceIds": [resource]} if is_instance else {"VolumeId": resource})
+    when = f"at({datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%S})"
+    put_schedule(aws, stack, resource, {"Arn": target, "Input": request}, ScheduleExpression=when)
 
 
 def disarm(aws: Aws, stack: Stack, resource: str) -> None:
-    with ignoring("ResourceNotFoundException"):
-        aws.client("scheduler").delete_schedule(Name=f"{stack.name}.{resource}")
+    delete_schedule(aws, stack, resource)
 
 
 def armed(aws: Aws, stack: Stack) -> dict[str, float]:
-    """Map each resource that has a schedule to the time the schedule was made. No stack's name has a dot."""
-    schedules = aws.each("scheduler", "list_schedules", "Schedules", GroupName="default", NamePrefix=f"{stack.name}.")
-    return {
-        schedule["Name"].partition(".")[2]: schedule["CreationDate"].timestamp()
-        for schedule in schedules
-        if schedule["Name"].startswith((f"{stack.name}.i-", f"{stack.name}.vol-"))
-    }
+    """Map each resource that has a schedule to the time the schedule was made."""
+    return schedules_of(aws, stack, "i-", "vol-")

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from spotsweep_aws.account import Timing
-from spotsweep_aws.ec2.context import LaunchContext
+from spotsweep_aws.ec2.context import LaunchContext, Silence
 from spotsweep_aws.ec2.ledger import Exit, Launch, Reason
 
 DOWNLOAD_SECONDS_PER_GIB = 20  # The first heartbeat follows the download of the data.
@@ -19,34 +19,34 @@ FATAL_CODES = {
 }
 
 
-class HangDetector:
-    """Watches one instance's status checks and heartbeats, once its worker has started."""
+def find_hang(context: LaunchContext, launch: Launch) -> str | None:
+    """Say how an instance whose worker has started is known to have hung, or return None if it has not."""
+    if _fails_status_checks(context, launch):
+        return "it has hung, by EC2's status checks."
+    silence = _measure_silence(context, launch)
+    download_seconds = 0 if silence.heartbeat else DOWNLOAD_SECONDS_PER_GIB * launch.order.volume_gib
+    if silence.seconds > context.aws.timing.silent + download_seconds:
+        return f"it has hung, with no heartbeat for {silence.seconds / 60:.0f} min."
+    return None
 
-    def __init__(self, context: LaunchContext) -> None:
-        self._context = context
-        self._timing = context.aws.timing
-        self._heartbeat: bytes | None = None
-        self._silence = 0.0  # Counted in polls, since the time for which we slept says nothing about the instance.
 
-    def check(self, launch: Launch) -> str | None:
-        """Say how the instance is known to have hung, or return None if it has not. Call this once in each poll."""
-        if self._fails_status_checks(launch):
-            return "it has hung, by EC2's status checks."
-        if self._is_silent(launch):
-            return f"it has hung, with no heartbeat for {self._silence / 60:.0f} min."
-        return None
+def _fails_status_checks(context: LaunchContext, launch: Launch) -> bool:
+    timing = context.aws.timing
+    path = "InstanceStatuses[].*[].Details[?Status == 'failed'][].ImpairedSince"  # Its own, its host's, its disks'.
+    failing = context.aws.each("ec2", "describe_instance_status", path, InstanceIds=[launch.instance])
+    return any(timing.now() > since.timestamp() + timing.impaired for since in failing)
 
-    def _fails_status_checks(self, launch: Launch) -> bool:
-        path = "InstanceStatuses[].*[].Details[?Status == 'failed'][].ImpairedSince"  # Its own, its host's, its disks'.
-        failing = self._context.aws.each("ec2", "describe_instance_status", path, InstanceIds=[launch.instance])
-        return any(self._timing.now() > since.timestamp() + self._timing.impaired for since in failing)
 
-    def _is_silent(self, launch: Launch) -> bool:
-        heartbeat = self._context.ledger.heartbeat(launch.number)
-        self._silence = self._silence + self._timing.poll if heartbeat == self._heartbeat else 0
-        self._heartbeat = heartbeat
-        download_seconds = 0 if heartbeat else DOWNLOAD_SECONDS_PER_GIB * launch.order.volume_gib
-        return self._silence > self._timing.silent + download_seconds
+def _measure_silence(context: LaunchContext, launch: Launch) -> Silence:
+    timing = context.aws.timing
+    now = timing.now()
+    heartbeat = (context.ledger.heartbeat(launch.number) or b"").decode()
+    seconds = 0.0
+    if (last := context.silences.get(launch.number)) and last.heartbeat == heartbeat:
+        # The time for which we slept says nothing about the instance.
+        seconds = last.seconds + min(now - last.at, 2 * timing.check_in)
+    context.silences[launch.number] = Silence(heartbeat, seconds, now)
+    return context.silences[launch.number]
 
 
 def stalled_launches(launches: list[Launch], progress: str) -> list[Launch]:
@@ -61,7 +61,7 @@ def had_time_to_work(launch: Launch, timing: Timing) -> bool:
 
 
 def infer_end(launch: Launch, instance: dict[str, Any], timing: Timing) -> Exit:
-    """Work out when and why a terminated instance ended. An unknown time is put as late as it can have been.
+    """Work out when and why an instance ended. An unknown time is put as late as it can have been.
 
     `instance` is EC2's description, which is empty once EC2 has forgotten the instance.
     """

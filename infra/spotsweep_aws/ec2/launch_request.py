@@ -1,14 +1,14 @@
 """Turning an offer and a share of the budget into the complete request for an instance."""
 
 import hashlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from spotsweep_aws.account import Timing, as_tags
+from spotsweep_aws.account import as_tags
 from spotsweep_aws.ec2.budget import ADDRESS_PRICE, GIB_PRICE, Budget, allowance
+from spotsweep_aws.ec2.context import LaunchContext
 from spotsweep_aws.ec2.ledger import Launch, LaunchRequest
-from spotsweep_aws.ec2.offers import InstanceType, Offer
+from spotsweep_aws.ec2.offers import Offer, Shortlist
 from spotsweep_aws.stack import Stack
 
 IMAGE_GIB = 30  # Room on the root volume for the worker's image.
@@ -17,21 +17,22 @@ WRAP_UP_SHARE = 0.1  # Of a launch's time, kept back for testing the best trial.
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchPlan:
-    """What all of a sweep's launches have in common."""
+    """What all of a run's launches have in common. It is plain data, so that it can be sent to the function."""
 
     budget: Budget
-    types: list[InstanceType]
+    shortlist: Shortlist
     ami: dict[str, Any]
     image: str
     volume_gib: int
     tags: dict[str, str]
-    user_data: Callable[[int, float, bool], str]  # From the launch's number, its deadline and whether it has a GPU.
+    first_launch: int  # The number of the run's first launch. How earlier ones ended is no reason to give up.
 
 
 def build_request(
-    plan: LaunchPlan, stack: Stack, folder: str, slot: int, offer: Offer, launches: list[Launch], timing: Timing
+    context: LaunchContext, plan: LaunchPlan, slot: int, offer: Offer, launches: list[Launch]
 ) -> LaunchRequest | None:
     """Build the request for the launch that follows `launches`. Return None if the budget has too little left."""
+    timing = context.aws.timing
     root_gib = _snapshot_gib(plan.ami) + IMAGE_GIB
     volume_price = plan.volume_gib * GIB_PRICE
     extras = root_gib * GIB_PRICE + ADDRESS_PRICE
@@ -43,12 +44,8 @@ def build_request(
     deadline = at + seconds
     wrap_up_seconds = max(WRAP_UP_SHARE * seconds, min(timing.shutdown, seconds / 2))
     stopped_by = deadline + 2 * timing.shutdown
-    tags = _tags(plan, stack, folder, slot, number, deadline)
-    arguments = _run_instances_arguments(plan, stack, offer, tags, root_gib) | {
-        "ClientToken": hashlib.sha256(f"{folder} {number} {at}".encode()).hexdigest(),
-        "UserData": plan.user_data(number, deadline, offer.gpu),
-    }
-    return LaunchRequest(
+    tags = _tags(plan, context.stack, context.folder, slot, number, deadline)
+    request = LaunchRequest(
         slot=slot,
         offer=offer,
         image=plan.image,
@@ -61,8 +58,16 @@ def build_request(
         extras=extras,
         volume_price=volume_price,
         tags=tags,
-        request=arguments,
+        request=_run_instances_arguments(plan, context.stack, offer, tags, root_gib),
     )
+    request.request["ClientToken"] = client_token(f"{context.folder} {number} {at}")
+    request.request["UserData"] = context.user_data(request, number)
+    return request
+
+
+def client_token(name: str) -> str:
+    """Return the token by which EC2 recognises a request that is sent again. No two requests may share a name."""
+    return hashlib.sha256(name.encode()).hexdigest()
 
 
 def _snapshot_gib(ami: dict[str, Any]) -> int:

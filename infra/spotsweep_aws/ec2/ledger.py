@@ -63,10 +63,11 @@ class Exit(BaseModel):
 
 
 class End(Exit):
-    """How a launch ended. It is recorded once the instance is known to be gone."""
+    """How a launch ended. It is recorded once the instance neither works nor bills any more."""
 
     price: float = 0  # Dollars an hour.
-    noticed: float = 0  # When a controller saw the instance terminated, which can be long after its worker's exit.
+    noticed: float = 0  # When a controller saw that, which can be long after its worker's exit.
+    is_shutting_down: bool = False  # Whether the instance was then still holding on to its volume.
 
 
 class Launch(BaseModel):

@@ -43,8 +43,23 @@ class InstanceType:
     name: str
     architecture: str
     cores: int
-    gpu: bool
+    gpu: str | None  # Its model, such as T4.
+    gpus: float
+    is_free_tier: bool  # An account on the free plan can launch no other.
     price: float  # Dollars an hour, on demand.
+
+
+@dataclass(frozen=True)
+class Shortlist:
+    """The instance types and markets that a sweep may use, and how long each type would take over its work."""
+
+    types: list[InstanceType]
+    markets: list[Market]
+    seconds: dict[str, float]  # By type.
+
+    @property
+    def names(self) -> list[str]:
+        return [instance_type.name for instance_type in self.types]
 
 
 def instance_types(aws: Aws, names: list[str]) -> list[InstanceType]:
@@ -63,23 +78,25 @@ def instance_types(aws: Aws, names: list[str]) -> list[InstanceType]:
     return types
 
 
-def ranked_offers(aws: Aws, stack: Stack, types: list[InstanceType], volume_zone: str | None = None) -> list[Offer]:
-    """List the offers, best first: spot before on-demand, then the zone of the existing volume, then by price."""
-    names = [instance_type.name for instance_type in types]
+def ranked_offers(aws: Aws, stack: Stack, shortlist: Shortlist, volume_zone: str | None = None) -> list[Offer]:
+    """List the offers, best first: spot before on-demand, then the volume's zone, then by the price of the work."""
+    names = shortlist.names
     now = aws.timing.now()
     offered = offerings(aws, names)
     spot = spot_prices(aws, names, now, now)
     offers = []
     for subnet in aws.each("ec2", "describe_subnets", "Subnets", SubnetIds=stack.outputs["Subnets"].split(",")):
-        for instance_type in types:
+        for instance_type in shortlist.types:
             key = instance_type.name, subnet["AvailabilityZone"]
             if key in offered:
                 offers += _offers_in(subnet, instance_type, spot.get(key))
+    offers = [offer for offer in offers if offer.market in shortlist.markets]
     if not offers:
         raise BadSetup(f"cloud.instance_types: no zone of the stack offers {', '.join(names)}. Add other types.")
 
     def rank(offer: Offer) -> tuple[bool, bool, float, str]:
-        return offer.market != "spot", offer.zone != volume_zone, offer.price, offer.zone
+        price_of_work = offer.price * shortlist.seconds[offer.type]
+        return offer.market != "spot", offer.zone != volume_zone, price_of_work, offer.zone
 
     return sorted(offers, key=rank)
 
@@ -105,7 +122,8 @@ def spot_prices(aws: Aws, types: list[str], since: float, until: float) -> dict[
 def machine_image(aws: Aws, architecture: str) -> dict[str, Any]:
     """Describe AWS's Deep Learning Base AMI, which has the NVIDIA driver, Docker and the AWS CLI."""
     image_id = aws.client("ssm").get_parameter(Name=AMI.format(architecture))["Parameter"]["Value"]
-    return aws.client("ec2").describe_images(ImageIds=[image_id])["Images"][0]
+    (image,) = aws.client("ec2").describe_images(ImageIds=[image_id])["Images"]
+    return {key: image[key] for key in ("ImageId", "RootDeviceName", "BlockDeviceMappings")}
 
 
 def _offers_in(subnet: dict[str, Any], instance_type: InstanceType, spot_price: float | None) -> list[Offer]:
@@ -115,7 +133,7 @@ def _offers_in(subnet: dict[str, Any], instance_type: InstanceType, spot_price: 
         zone=subnet["AvailabilityZone"],
         subnet=subnet["SubnetId"],
         ceiling=instance_type.price,
-        gpu=instance_type.gpu,
+        gpu=bool(instance_type.gpu),
     )
     offers = [offer(market="on-demand", price=instance_type.price)]
     if spot_price is not None:
@@ -124,11 +142,14 @@ def _offers_in(subnet: dict[str, Any], instance_type: InstanceType, spot_price: 
 
 
 def _instance_type(aws: Aws, description: dict[str, Any]) -> InstanceType:
+    gpu = description.get("GpuInfo", {}).get("Gpus", [{}])[0]
     return InstanceType(
         name=description["InstanceType"],
         architecture="arm64" if "arm64" in description["ProcessorInfo"]["SupportedArchitectures"] else "x86_64",
         cores=description["VCpuInfo"]["DefaultVCpus"],
-        gpu="GpuInfo" in description,
+        gpu=gpu.get("Name"),
+        gpus=gpu.get("Count") or gpu.get("GpuPartitionSize", 0),  # The count of a part of a GPU is 0.
+        is_free_tier=description["FreeTierEligible"],
         price=_on_demand_price(aws, description["InstanceType"]),
     )
 

@@ -4,8 +4,10 @@ from typing import Any
 
 from spotsweep_aws.account import Aws, tagged, tags_of
 from spotsweep_aws.ec2 import deadman
+from spotsweep_aws.ec2.runs import RUN_PREFIX
 from spotsweep_aws.ec2.volumes import delete_volume, volumes_of
 from spotsweep_aws.errors import ignoring
+from spotsweep_aws.schedules import delete_schedule, schedules_of
 from spotsweep_aws.stack import Stack
 
 
@@ -13,6 +15,12 @@ def instances(aws: Aws, stack: Stack) -> list[dict[str, Any]]:
     """Describe the stack's instances that have not been terminated."""
     found = aws.instances(Filters=tagged({"spotsweep:stack": stack.name}))
     return [instance for instance in found if instance["State"]["Name"] != "terminated"]
+
+
+def stop_functions(aws: Aws, stack: Stack) -> None:
+    """Delete the schedules that invoke the stack's function, so that it launches nothing more."""
+    for name in schedules_of(aws, stack, RUN_PREFIX):
+        delete_schedule(aws, stack, name)
 
 
 def reap(aws: Aws, stack: Stack, *, all_volumes: bool = False) -> list[str]:

@@ -1,15 +1,14 @@
 """Keeping one instance at work on a sweep: launch, watch, replace, release.
 
-`step` does what can be done now. It takes its state from the ledger, so it can be cut short at any call, and
-a second controller can run it at the same time.
+A step does what can be done now. It takes its state from the ledger, so it can be cut short at any call, and
+a second controller can take one at the same time.
 """
 
-from collections import defaultdict
 from typing import Any, NoReturn
 
 from spotsweep_aws.ec2 import deadman
 from spotsweep_aws.ec2.context import LaunchContext
-from spotsweep_aws.ec2.health import HangDetector, had_time_to_work, infer_end, stalled_launches
+from spotsweep_aws.ec2.health import find_hang, had_time_to_work, infer_end, stalled_launches
 from spotsweep_aws.ec2.launch_request import LaunchPlan
 from spotsweep_aws.ec2.launcher import Launcher
 from spotsweep_aws.ec2.ledger import End, Exit, Launch, Reason
@@ -47,8 +46,7 @@ class InstanceSupervisor:
         self._volumes = Volumes(context, slot)
         self._error: Exception | None = None  # To be raised once the instance and its volume are gone.
         self._failing_since: float | None = None
-        self._watched_instances: set[str] = set()
-        self._hang_detectors: dict[int, HangDetector] = defaultdict(lambda: HangDetector(context))
+        self._armed_instances: set[str] = set()
 
     @property
     def out_of_budget(self) -> bool:
@@ -61,7 +59,7 @@ class InstanceSupervisor:
         error, a long outage or an expired login is raised at once, since nothing could be released.
         """
         try:
-            is_done = self._step()
+            is_done = self.try_step()
         except Exception as error:
             self._failing_since = self._failing_since or self._timing.now()
             if self._timing.now() < self._failing_since + self._retry_seconds(error):
@@ -74,6 +72,24 @@ class InstanceSupervisor:
         if is_done and self._error:
             raise self._error
         return is_done
+
+    def try_step(self) -> bool:
+        """Take a step, and raise any error at once. This suits a controller that remembers nothing between steps."""
+        is_ending = bool(self._error or self._context.work.is_cancelled())
+        launches = self._ledger.launches()
+        ended = [launch for launch in launches if launch.order.slot == self._slot and launch.end]
+        self._terminate_strays(ended)
+        launch = self._open_launch(launches)
+        if launch and launch.instance:
+            has_ended = self._watch(launch, ended, is_ending)
+            return has_ended and self.try_step()
+        if launch:
+            self._send_again(launch)
+        elif is_ending or not self._try_to_launch(launches, ended):
+            return self._volumes.release(ended)
+        if not self._error and (launch := self._open_launch(self._ledger.launches())):
+            self._arm(launch)
+        return False
 
     def stop(self) -> Launch | None:
         """Terminate the instance, and leave the volume for a resume. Return the open launch as it was before."""
@@ -94,56 +110,91 @@ class InstanceSupervisor:
         """Return the slot's launch that has not ended, if there is one."""
         return next((launch for launch in launches if launch.order.slot == self._slot and not launch.end), None)
 
-    def _step(self) -> bool:
+    def _terminate_strays(self, ended: list[Launch]) -> None:
+        """Terminate an instance that EC2 gave to one controller, though it refused the same request to another."""
+        for launch in ended:
+            if launch.instance and launch.end and launch.end.reason == "refused" and not launch.stopped:
+                self._terminate(launch, "refused")
+
+    def _send_again(self, launch: Launch) -> None:
+        if self._timing.now() >= launch.order.at + self._timing.resend:
+            self._launcher.send(launch, may_retry=not self._error)
+
+    def _try_to_launch(self, launches: list[Launch], ended: list[Launch]) -> bool:
+        """Ask for an instance if it is time to. Return False if the slot is not to have another."""
         launcher = self._launcher
-        is_ending = bool(self._error or self._context.work.is_cancelled())
-        launches = self._ledger.launches()
-        ended = [launch for launch in launches if launch.order.slot == self._slot and launch.end]
-        launch = self._open_launch(launches)
-        if launch and launch.instance:
-            self._watch(launch, ended, is_ending)
+        if not (plan := launcher.plan):
             return False
-        if launch:
-            launcher.send(launch, may_retry=not self._error)
-        elif is_ending or not launcher.plan or not self._context.work.has_unclaimed_tasks():
-            return self._volumes.release(ended)
-        elif self._timing.now() >= launcher.next_attempt_at:
-            launcher.try_offers(launcher.plan, launches, self._volumes.zone())
-        if not self._error and (launch := self._open_launch(self._ledger.launches())):
-            self._arm(launch)
-        return False
+        in_this_run = [launch for launch in ended if launch.instance and launch.number >= plan.first_launch]
+        last = in_this_run[-1] if in_this_run else None
+        if last and last.end and last.end.reason == "failed":
+            self._fail(last, f"The instance {last.instance} failed: {last.end.message}")
+        if not self._is_needed(launches, last):
+            return False
+        if last:
+            self._check_progress(launches, last)
+        if launcher.plan and self._timing.now() >= launcher.next_attempt_at:
+            launcher.try_offers(plan, launches, self._volumes.zone(ended))
+        return launcher.plan is not None
+
+    def _is_needed(self, launches: list[Launch], last: Launch | None) -> bool:
+        """Whether there is a free task that the instances which are running will not take next."""
+        work = self._context.work
+        running = sum(launch.is_running(self._timing.now()) for launch in launches)
+        was_idle = bool(last and last.end and last.end.reason == "drained")
+        if running and (was_idle or running >= work.most_tasks_at_once()):
+            return False
+        return work.has_unclaimed_tasks()
 
     def _arm(self, launch: Launch) -> None:
         """Schedule the instance's termination for just after its deadline."""
-        if launch.instance and launch.instance not in self._watched_instances:
+        if launch.instance and launch.instance not in self._armed_instances:
             deadman.arm(self._aws, self._context.stack, launch.instance, launch.order.deadline + self._timing.shutdown)
-            self._watched_instances.add(launch.instance)
+            self._armed_instances.add(launch.instance)
 
-    def _watch(self, launch: Launch, earlier: list[Launch], is_ending: bool) -> None:
+    def _watch(self, launch: Launch, earlier: list[Launch], is_ending: bool) -> bool:
+        """Do what the launch's instance needs next, and return whether the launch has ended."""
+        instance = self._describe(launch)
+        is_young = self._timing.now() < (launch.answered or launch.order.at) + self._timing.propagation
+        state = instance.get("State", {}).get("Name", "unseen" if is_young else "terminated")
+        if state == "running" and launch.exit and self._timing.now() >= launch.exit.at + self._timing.log_upload:
+            self._terminate(launch, launch.exit.reason, launch.exit.message)
+            state = "shutting-down"
+        # Billing ends with the shutdown's start, which for a GPU is minutes before its end.
+        if state == "terminated" or (state == "shutting-down" and (launch.exit or not launch.booted)):
+            self._record_end(launch.number, instance, is_shutting_down=state != "terminated")
+            return True
+        if state in ("unseen", "shutting-down"):
+            return False
+        if cause := self._cause_to_terminate(launch, state, is_ending):
+            self._terminate(launch, *cause)
+        else:
+            self._provide_volume(launch, earlier, state)
+        return False
+
+    def _cause_to_terminate(self, launch: Launch, state: str, is_ending: bool) -> tuple[Reason, str] | None:
         timing = self._timing
         now = timing.now()
-        instance = self._describe(launch)
-        launched_at = launch.answered or launch.order.at
-        is_young = now < launched_at + timing.propagation
-        state = instance.get("State", {}).get("Name", "unseen" if is_young else "terminated")
-        if state == "terminated":
-            self._record_end(launch.number, instance)
-        elif state in ("unseen", "shutting-down"):
-            return
-        elif is_ending or launch.stopped:
-            self._terminate(launch, "stopped")
-        elif now > launch.order.deadline + timing.shutdown:
-            self._terminate(launch, "deadline")
-        elif state in ("stopping", "stopped") or (launch.exit and now > launch.exit.at + timing.shutdown):
-            self._terminate(launch, "lost")
-        elif not launch.booted and now > (launch.attached or launched_at) + timing.boot:
-            self._terminate(launch, "failed" if launch.attached else "lost", "its worker did not start in time.")
-        elif launch.booted and (hang := self._hang_detectors[launch.number].check(launch)):
-            self._terminate(launch, "crashed", hang)
-        else:
+        if is_ending or launch.stopped:
+            return "stopped", ""
+        if now > launch.order.deadline + timing.shutdown:
+            return "deadline", ""
+        if state in ("stopping", "stopped"):
+            return "lost", ""
+        if not launch.booted and now > (launch.attached or launch.answered or launch.order.at) + timing.boot:
+            return "failed" if launch.attached else "lost", "its worker did not start in time."
+        if launch.booted and (hang := find_hang(self._context, launch)):
+            return "crashed", hang
+        return None
+
+    def _provide_volume(self, launch: Launch, earlier: list[Launch], state: str) -> None:
+        """Attach the instance's volume once its termination is scheduled, and then release the earlier ones."""
+        if not launch.attached:
             self._arm(launch)
-            if state == "running" and not launch.attached and self._volumes.attach(launch, earlier):
-                self._ledger.record(launch.number, "attached", now)
+            if state == "running" and self._volumes.attach(launch, earlier):
+                self._ledger.record(launch.number, "attached", self._timing.now())
+        elif launch.volume:
+            self._volumes.release(earlier, keep=launch.volume.id)
 
     def _describe(self, launch: Launch) -> dict[str, Any]:
         """Return EC2's description of the instance, which is empty if EC2 does not know it yet, or any more."""
@@ -156,7 +207,7 @@ class InstanceSupervisor:
             self._aws.client("ec2").terminate_instances(InstanceIds=[launch.instance])
             self._ledger.record(launch.number, "stopped", Exit(at=self._timing.now(), reason=reason, message=message))
 
-    def _record_end(self, number: int, instance: dict[str, Any]) -> None:
+    def _record_end(self, number: int, instance: dict[str, Any], *, is_shutting_down: bool) -> None:
         launch = self._ledger.launches()[number]  # Its worker may have reported since we last read the ledger.
         end = infer_end(launch, instance, self._timing)
         offer = launch.order.offer
@@ -164,17 +215,15 @@ class InstanceSupervisor:
         price = min(offer.ceiling, prices.get((offer.type, offer.zone), offer.ceiling))
         self._context.work.machine_ended(launch.machine)
         deadman.disarm(self._aws, self._context.stack, str(launch.instance))
-        self._ledger.record(number, "end", End(**end.model_dump(), price=price, noticed=self._timing.now()))
+        record = End(**end.model_dump(), price=price, noticed=self._timing.now(), is_shutting_down=is_shutting_down)
+        self._ledger.record(number, "end", record)
         self._context.say(f"{launch.instance} has ended: {END_DESCRIPTIONS.get(end.reason, end.reason)}.")
-        if end.reason == "failed":
-            self._fail(launch, f"The instance {launch.instance} failed: {end.message}")
-        if launch.instance in self._watched_instances:  # One that ended before this run began is no reason to stop it.
-            self._check_progress(launch, end)
 
-    def _check_progress(self, launch: Launch, end: Exit) -> None:
-        """Give up if another launch would only end as the last ones did."""
-        stalled = [other.number for other in stalled_launches(self._ledger.launches(), self._context.work.progress())]
-        if launch.number not in stalled or not self._context.work.has_unclaimed_tasks():
+    def _check_progress(self, launches: list[Launch], launch: Launch) -> None:
+        """Give up if another launch would only end as this one, the slot's last, and those before it did."""
+        end = launch.end
+        stalled = stalled_launches(launches, self._context.work.progress())
+        if not end or launch not in stalled:
             return
         ran_out = end.reason == "deadline"
         if ran_out and not had_time_to_work(launch, self._timing):

@@ -5,6 +5,7 @@ from typing import Any
 from spotsweep_aws.account import Aws, as_tags, tagged, tags_of
 from spotsweep_aws.ec2 import deadman
 from spotsweep_aws.ec2.context import LaunchContext
+from spotsweep_aws.ec2.launch_request import client_token
 from spotsweep_aws.ec2.ledger import Launch, LaunchRequest, Volume
 from spotsweep_aws.errors import CloudError, ignoring
 from spotsweep_aws.stack import Stack
@@ -36,19 +37,18 @@ class Volumes:
         self._timing = context.aws.timing
         self._slot = slot
 
-    def zone(self) -> str | None:
-        """Return the zone of the slot's volume, if it has one."""
-        return next((volume["AvailabilityZone"] for volume in self._existing().values()), None)
+    def zone(self, earlier: list[Launch]) -> str | None:
+        """Return the zone of the volume that the slot's next instance should take over, if there is one."""
+        return self._to_take_over(earlier).get("AvailabilityZone")
 
     def attach(self, launch: Launch, earlier: list[Launch]) -> bool:
-        """Choose a volume, attach it to the launch's instance, and then release those of the earlier launches."""
-        chosen = launch.volume
+        """Choose a volume, and attach it to the launch's instance."""
+        chosen = launch.volume or self._choose(launch, earlier)
         if chosen is None:
-            self._choose(launch, earlier)
             return False
         volume = self._existing().get(chosen.id, {})
         if any(attachment["InstanceId"] == launch.instance for attachment in volume.get("Attachments", [])):
-            return self.release(earlier, keep=chosen.id)
+            return True
         never_appeared = not volume and chosen.new and not self._is_recent(chosen.at)
         if volume.get("State") == "error" or never_appeared:
             raise CloudError(f"EC2 could not make the volume {chosen.id}. Check that the stack's KMS key is enabled.")
@@ -58,51 +58,66 @@ class Volumes:
         return False
 
     def release(self, launches: list[Launch], keep: str = "") -> bool:
-        """Delete the volumes of these ended launches, except the one to `keep`, once EC2 has detached them."""
-        unreleased = [launch for launch in launches if launch.may_have_a_volume]
-        if not unreleased:
-            return True
+        """Delete the volumes of these ended launches, except the one to `keep`. Return False if waiting would help.
+
+        A volume that stays attached is left to a later step, to its schedule or to `reap`.
+        """
+        is_done = True
+        for launch in launches:
+            if launch.may_have_a_volume and not self._release(launch, keep):
+                is_done = False
+        return is_done
+
+    def _release(self, launch: Launch, keep: str) -> bool:
+        assert launch.end
         existing = self._existing()
-        volumes = [launch.volume for launch in unreleased if launch.volume]
-        recorded = {volume.id: volume for volume in volumes if volume.id != keep}
-        unwanted = _created_for(launches, existing) - {keep}
-        is_busy = any(existing[name]["State"] in ("in-use", "creating") for name in unwanted)
-        is_unseen = any(self._is_recent(volume.at) for name, volume in recorded.items() if name not in existing)
-        has_just_ended = any(launch.end and self._is_recent(launch.end.noticed) for launch in unreleased)
-        if is_unseen or (is_busy and has_just_ended):
-            return False
+        unwanted = _volumes_for(launch, existing) - {keep}
+        if any(existing[name]["State"] in ("in-use", "creating") for name in unwanted):
+            # A GPU instance takes minutes to shut down, and a terminated one lets go of its volume in seconds.
+            return launch.end.is_shutting_down or not self._is_recent(launch.end.noticed)
+        if (chosen := launch.volume) and chosen.id not in existing:
+            if chosen.new and not launch.attached and self._is_recent(chosen.at):
+                return False  # It may have yet to show.
+            deadman.disarm(self._aws, self._stack, chosen.id)  # Having no tags, it is not even ours to delete.
         for name in unwanted:
             with ignoring("VolumeInUse", "IncorrectState"):  # It is stuck; its schedule or `reap` will delete it.
                 delete_volume(self._aws, self._stack, name)
-        for name in recorded.keys() - unwanted:  # Already gone. Having no tags, it is not even ours to delete.
-            deadman.disarm(self._aws, self._stack, name)
-        if not is_busy:
-            for launch in unreleased:
-                self._context.ledger.record(launch.number, "released", self._timing.now())
+        self._context.ledger.record(launch.number, "released", self._timing.now())
         return True
 
-    def _choose(self, launch: Launch, earlier: list[Launch]) -> None:
+    def _to_take_over(self, earlier: list[Launch]) -> dict[str, Any]:
+        """Describe the slot's last volume if it is free, or worth waiting for. Otherwise the result is empty.
+
+        A worker that has reported its exit has also saved its checkpoints to S3.
+        """
+        chosen = [launch.volume.id for launch in earlier if launch.volume]
+        if not chosen:
+            return {}
+        volume = self._existing().get(chosen[-1], {})
+        workers = _workers_on(chosen[-1], earlier)
+        has_newest_checkpoints = bool(workers) and not workers[-1].exit
+        return volume if volume.get("State") == "available" or has_newest_checkpoints else {}
+
+    def _choose(self, launch: Launch, earlier: list[Launch]) -> Volume | None:
         """Reuse the last volume if it is in this zone and comes free in time, or create one to be filled from S3."""
         request = launch.order
-        earlier_ids = [other.volume.id for other in earlier if other.volume]
-        last_id = earlier_ids[-1] if earlier_ids else ""
-        last = self._existing().get(last_id, {})
+        last = self._to_take_over(earlier)
         state = last["State"] if last.get("AvailabilityZone") == request.offer.zone else None
         if state == "in-use" and self._is_recent(request.at):
-            return
+            return None
         if state == "available":
-            chosen = last_id
+            chosen = last["VolumeId"]
             new_deadline = as_tags({"spotsweep:deadline": request.tags["spotsweep:deadline"]})
             self._aws.client("ec2").create_tags(Resources=[chosen], Tags=new_deadline)
         else:
             chosen = self._create(request)
         deadman.arm(self._aws, self._stack, chosen, request.volume_gone_by - self._timing.shutdown)
-        is_used = any(other.booted and other.volume and other.volume.id == chosen for other in earlier)
-        self._context.ledger.record(launch.number, "volume", Volume(id=chosen, at=self._timing.now(), new=not is_used))
+        volume = Volume(id=chosen, at=self._timing.now(), new=not _workers_on(chosen, earlier))
+        return volume if self._context.ledger.record(launch.number, "volume", volume) else None
 
     def _create(self, request: LaunchRequest) -> str:
         volume = self._aws.client("ec2").create_volume(
-            ClientToken=request.request["ClientToken"],
+            ClientToken=client_token(f"volume {request.request['ClientToken']}"),
             AvailabilityZone=request.offer.zone,
             Size=request.volume_gib,
             VolumeType="gp3",
@@ -120,7 +135,14 @@ class Volumes:
         return self._timing.now() < moment + self._timing.propagation
 
 
-def _created_for(launches: list[Launch], volumes: dict[str, dict[str, Any]]) -> set[str]:
-    """Find the launches' volumes by tag, in case a controller died before it could record one."""
-    numbers = {str(launch.number) for launch in launches}
-    return {name for name, volume in volumes.items() if tags_of(volume)["spotsweep:launch"] in numbers}
+def _volumes_for(launch: Launch, volumes: dict[str, dict[str, Any]]) -> set[str]:
+    """Find a launch's volumes. One is known only by its tag if a controller died before it could record it."""
+    names = {name for name, volume in volumes.items() if tags_of(volume)["spotsweep:launch"] == str(launch.number)}
+    if launch.volume and launch.volume.id in volumes:
+        names.add(launch.volume.id)
+    return names
+
+
+def _workers_on(volume: str, launches: list[Launch]) -> list[Launch]:
+    """Return the launches whose workers have started on this volume."""
+    return [launch for launch in launches if launch.booted and launch.volume and launch.volume.id == volume]

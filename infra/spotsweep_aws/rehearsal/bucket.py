@@ -8,6 +8,8 @@ from moto.core import DEFAULT_ACCOUNT_ID
 from moto.s3.models import s3_backends
 from werkzeug import Request
 
+from spotsweep_aws.rehearsal.strict import BUCKET_PREFIX
+
 
 class Buckets:
     """Saves each object to disk before its write is answered, and loads it into moto when it is first asked for."""
@@ -17,6 +19,14 @@ class Buckets:
         self._lock = threading.Lock()
         self._backend: Any = s3_backends[DEFAULT_ACCOUNT_ID]["aws"]
         self._unloaded = {path.relative_to(root).as_posix() for path in root.glob("[!.]*/**/*") if path.is_file()}
+
+    def names_another_key(self, request: Request) -> bool:
+        """Whether a write asks for other encryption than the stack's, which the policy that moto skips would deny."""
+        bucket, _ = _bucket_and_key(request)
+        if "x-amz-server-side-encryption" not in request.headers or not bucket.startswith(BUCKET_PREFIX):
+            return False
+        default = self._backend.get_bucket_encryption(bucket)["Rule"]["ApplyServerSideEncryptionByDefault"]
+        return request.headers.get("x-amz-server-side-encryption-aws-kms-key-id") != default["KMSMasterKeyID"]
 
     def load(self, request: Request) -> None:
         """Load into moto the objects that a request may be about to read."""

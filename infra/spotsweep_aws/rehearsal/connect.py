@@ -1,6 +1,5 @@
 """Clients that reach the rehearsal and nothing else."""
 
-import json
 import os
 from typing import Any
 
@@ -11,6 +10,7 @@ from spotsweep_aws.account import Aws, Timing
 from spotsweep_aws.rehearsal.strict import Strict
 
 REGION = "us-east-1"
+RECLAIM_TAG = "rehearsal:reclaim-before"  # An instance is reclaimed if the number of its launch is less.
 TIMING = Timing(
     poll=0.4,
     propagation=5,
@@ -19,6 +19,11 @@ TIMING = Timing(
     boot=300,
     silent=60,
     shutdown=4,
+    log_upload=4,
+    resend=5,
+    quota=15,
+    check_in=4,
+    handover=60,
     volume_linger=600,
     capacity=30,
     outage=20,
@@ -32,11 +37,12 @@ def dummy_session() -> boto3.Session:
     return boto3.Session("rehearsal", "rehearsal", region_name=REGION, botocore_session=core)
 
 
-def connect(endpoint: str, reclaims: int = 0) -> Aws:
-    """Connect to the rehearsal's server. The first `reclaims` instances that are launched will be reclaimed."""
+def connect(endpoint: str) -> Aws:
+    """Connect to the rehearsal's server."""
     session = dummy_session()
-    Strict(TIMING, reclaims=reclaims).install(session)
-    return Aws(session, TIMING, endpoint)
+    aws = Aws(session, TIMING, endpoint)
+    Strict(aws).install(session)
+    return aws
 
 
 def instance_environment(endpoint: str, instance: str) -> dict[str, str]:
@@ -53,15 +59,3 @@ def instance_environment(endpoint: str, instance: str) -> dict[str, str]:
         "SPOTSWEEP_METADATA_URL": f"{endpoint}/rehearsal/{instance}",
         "no_proxy": "127.0.0.1",
     }
-
-
-def put_manifest(aws: Aws, name: str, login: dict[str, str]) -> None:
-    """Register an empty image instead of pushing one: moto has no registry, and a rehearsal needs no Docker."""
-    repository, _, tag = name.partition("/")[2].partition(":")
-    manifest = {
-        "schemaVersion": 2,
-        "mediaType": "application/vnd.oci.image.manifest.v1+json",
-        "layers": [{"digest": tag, "size": 0}],
-        "config": {"size": 0},
-    }
-    aws.client("ecr").put_image(repositoryName=repository, imageTag=tag, imageManifest=json.dumps(manifest))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from spotsweep_aws.account import Aws
 from spotsweep_aws.ec2.ledger import machine_name
-from spotsweep_aws.rehearsal.connect import instance_environment
+from spotsweep_aws.rehearsal.connect import RECLAIM_TAG, instance_environment
 from spotsweep_aws.s3 import S3Store
 
 NOTICE_SECONDS = 120
@@ -27,7 +27,7 @@ class Instance:
         self._log = disk / f"{name}.log"
         self._log_key = f"logs/{machine_name(int(launch))}.log"
         self._uploaded_bytes = 0
-        self._will_be_reclaimed = tags["rehearsal:reclaim"] == "True"
+        self._will_be_reclaimed = int(launch) < int(tags.get(RECLAIM_TAG, 0))
         self._notice_at = float("inf")
         self._kill_at = float("inf")
         disk.mkdir(parents=True, exist_ok=True)

@@ -15,13 +15,17 @@ import boto3
 from botocore import xform_name
 from botocore.exceptions import ClientError
 
-from spotsweep_aws.account import Timing, as_tags, tagged, tags_of
+from spotsweep_aws.account import Aws, as_tags, tagged, tags_of
 from spotsweep_aws.ec2.offers import LIST_PRICES
+from spotsweep_aws.ec2.quotas import QUOTAS
+from spotsweep_aws.rehearsal.images import finish_build
 
 Payload = dict[str, Any]  # A request, or a resource in a reply.
 Moto = Callable[[str, Payload], Any]  # Sends an operation past this layer.
 
 BUCKET_PREFIX = "spotsweep-rehearsal-"
+FREE_TYPES = {"t3.micro", "t3.small", "t4g.micro", "t4g.small", "c7i-flex.large", "m7i-flex.large"}
+VCPUS = 4  # What every instance takes of the quota.
 AMI = {
     "ImageId": "ami-0123456789abcdef0",
     "RootDeviceName": "/dev/xvda",
@@ -50,13 +54,18 @@ def spot_price(instance_type: str, zone: str) -> float:
 class Strict:
     """Intercepts a session's calls. A method named `<service>_<operation>` handles that call; moto gets the rest.
 
-    `lag` is how long a change takes to show. The first `reclaims` instances are tagged for the world to reclaim.
+    `lag` is how long a change takes to show.
     """
 
-    def __init__(self, timing: Timing, *, lag: float = 0, reclaims: int = 0) -> None:
-        self._now = timing.now
+    shutdown_seconds: float = 0  # For which an instance is shutting down, with its volumes still attached.
+    spot_vcpus: float = 64  # The account's quota.
+    quota_lag: float = 0  # For which an instance that has ended still counts against it.
+    has_free_plan = False
+
+    def __init__(self, aws: Aws, *, lag: float = 0) -> None:
+        self._aws = aws
+        self._now = aws.timing.now
         self._lag = lag
-        self._reclaims = reclaims
         self._first_seen: dict[tuple[str, str], float] = {}  # By resource and state.
 
     def install(self, session: boto3.Session) -> None:
@@ -112,11 +121,24 @@ class Strict:
         if earlier := self._replayed(request, [reservation["Instances"][0] for reservation in found]):
             return {"Instances": [earlier]}
         market = "spot" if "InstanceMarketOptions" in request else "on-demand"
+        self._check_account(market, request["InstanceType"], moto)
         if code := self.refusal(market, request["InstanceType"], zone):
             refuse(code, status=500 if code == "InsufficientInstanceCapacity" else 400)
-        will_be_reclaimed = self._reclaims > 0
-        self._reclaims -= 1
-        return moto("RunInstances", self._with_tags(request, token, market=market, reclaim=str(will_be_reclaimed)))
+        return moto("RunInstances", self._with_tags(request, token, market=market))
+
+    def _check_account(self, market: str, instance_type: str, moto: Moto) -> None:
+        """Refuse a launch that the account's plan or its spot quota does not allow."""
+        if self.has_free_plan and instance_type not in FREE_TYPES:
+            refuse("InvalidParameterCombination", "The specified instance type is not eligible for Free Tier.")
+        if market == "spot":
+            found = moto("DescribeInstances", {"Filters": tagged({"rehearsal:market": "spot"})})["Reservations"]
+            counted = sum(self._since_end(reservation["Instances"][0]) < self.quota_lag for reservation in found)
+            if VCPUS * (counted + 1) > self.spot_vcpus:
+                refuse("MaxSpotInstanceCountExceeded")
+
+    def _since_end(self, resource: Payload) -> float:
+        """Return how long ago an instance ended, or that of a volume did. It is negative for one that has not."""
+        return self._now() - float(tags_of(resource).get("rehearsal:ended", "inf"))
 
     def ec2_describe_instances(self, request: Payload, moto: Moto) -> Any:
         try:
@@ -140,8 +162,10 @@ class Strict:
         """Show a recent change of state as still under way, and say why a terminated instance ended."""
         tags = tags_of(instance)
         state = instance["State"]["Name"]
-        if self._age(instance["InstanceId"], state) < self._lag:
-            instance["State"]["Name"] = {"running": "pending", "terminated": "shutting-down"}.get(state, state)
+        if state == "running" and self._age(instance["InstanceId"], state) < self._lag:
+            instance["State"]["Name"] = "pending"
+        if 0 <= self._since_end(instance) < max(self._lag, self.shutdown_seconds):
+            instance["State"]["Name"] = "shutting-down"
         if "rehearsal:reason" in tags:
             instance["StateReason"] = {"Code": tags["rehearsal:reason"], "Message": tags["rehearsal:reason"]}
             ended = datetime.fromtimestamp(float(tags["rehearsal:ended"]), UTC)
@@ -158,13 +182,18 @@ class Strict:
         return {}
 
     def ec2_create_volume(self, request: Payload, moto: Moto) -> Any:
-        token = f"{request['ClientToken']} volume"
-        found = moto("DescribeVolumes", {"Filters": tagged({"rehearsal:token": token})})["Volumes"]
+        token = f"{request['ClientToken']} {request['AvailabilityZone']}"
+        filters = {"Filters": tagged({"rehearsal:token": token})}
+        if moto("DescribeInstances", filters)["Reservations"]:
+            refuse("IdempotentParameterMismatch")
+        found = moto("DescribeVolumes", filters)["Volumes"]
         return self._replayed(request, found) or moto("CreateVolume", self._with_tags(request, token))
 
     def ec2_describe_volumes(self, request: Payload, moto: Moto) -> Any:
         volumes = [volume for volume in moto("DescribeVolumes", request)["Volumes"] if not self._is_hidden(volume)]
         for volume in volumes:
+            if 0 <= self._since_end(volume) < self.shutdown_seconds:
+                volume["State"] = "in-use"
             if volume["State"] == "in-use":
                 self._first_seen.pop((volume["VolumeId"], "available"), None)
             elif self._age(volume["VolumeId"], "available") < self._lag:
@@ -215,26 +244,46 @@ class Strict:
         return {"PriceList": [json.dumps({"terms": {"OnDemand": {"term": term}}})]}
 
     def service_quotas_get_service_quota(self, request: Payload, moto: Moto) -> Any:
-        return {"Quota": {"Value": 64.0}}
+        is_spot = any(request["QuotaCode"] == codes["spot"] for codes in QUOTAS.values())
+        return {"Quota": {"Value": self.spot_vcpus if is_spot else Strict.spot_vcpus}}
+
+    def freetier_get_account_plan_state(self, request: Payload, moto: Moto) -> Any:
+        return {"accountPlanType": "FREE" if self.has_free_plan else "PAID"}
+
+    def ec2_describe_instance_types(self, request: Payload, moto: Moto) -> Any:
+        reply = moto("DescribeInstanceTypes", request)
+        for description in reply["InstanceTypes"]:
+            description["FreeTierEligible"] = description["InstanceType"] in FREE_TYPES
+        return reply
 
     def scheduler_create_schedule(self, request: Payload, moto: Moto) -> Any:
         if not re.fullmatch(r"[0-9a-zA-Z_.-]{1,64}", request["Name"]):
             refuse("ValidationException", "Invalid schedule name")
         return moto("CreateSchedule", request)
 
+    def codebuild_list_builds_for_project(self, request: Payload, moto: Moto) -> Any:
+        return {"ids": []}
+
+    def codebuild_start_build(self, request: Payload, moto: Moto) -> Any:
+        return {"build": finish_build(self._aws, request)}
+
+    def kms_describe_key(self, request: Payload, moto: Moto) -> Any:
+        moto("PutKeyPolicy", request | {"PolicyName": "default", "Policy": "{}"})  # moto cannot print a stack's policy.
+        return moto("DescribeKey", request)
+
     def cloudformation_create_stack(self, request: Payload, moto: Moto) -> Any:
-        return moto("CreateStack", _with_names(request))
+        return moto("CreateStack", _for_moto(request))
 
     def cloudformation_update_stack(self, request: Payload, moto: Moto) -> Any:
         (stack,) = moto("DescribeStacks", {"StackName": request["StackName"]})["Stacks"]
         has_same_parameters = all(parameter in stack["Parameters"] for parameter in request["Parameters"])
         if has_same_parameters and tags_of(stack) == tags_of(request):
             refuse("ValidationError", "No updates are to be performed.")
-        return moto("UpdateStack", _with_names(request))
+        return moto("UpdateStack", _for_moto(request))
 
 
-def _with_names(request: Payload) -> Payload:
-    """Name the bucket and the repository in the template.
+def _for_moto(request: Payload) -> Payload:
+    """Name the bucket and the repository in the template, and keep what moto would wrongly delete, or fail to.
 
     moto makes up an invalid name for a repository, and the next rehearsal must find the bucket under the same name.
     """
@@ -242,11 +291,15 @@ def _with_names(request: Payload) -> Payload:
     template = request["TemplateBody"]
     for key, neighbour in (("BucketName", "BucketEncryption"), ("RepositoryName", "EmptyOnDelete")):
         template = template.replace(f"{neighbour}:", f"{key}: {name}\n      {neighbour}:")
+    template = template.replace("RetainExceptOnCreate", "Retain")
+    template = re.sub(r"Type: AWS::EC2::.*", r"\g<0>\n    DeletionPolicy: Retain", template)
     return request | {"TemplateBody": template}
 
 
 def terminate(moto: Moto, instance: str, reason: str, now: float) -> None:
-    """Terminate an instance in moto, and tag it with when and why it ended."""
+    """Terminate an instance in moto, and tag it and its volumes with when and why it ended."""
+    attached = [{"Name": "attachment.instance-id", "Values": [instance]}]
+    volumes = [volume["VolumeId"] for volume in moto("DescribeVolumes", {"Filters": attached})["Volumes"]]
     tags = as_tags({"rehearsal:reason": reason, "rehearsal:ended": str(now)})
-    moto("CreateTags", {"Resources": [instance], "Tags": tags})
+    moto("CreateTags", {"Resources": [instance, *volumes], "Tags": tags})
     moto("TerminateInstances", {"InstanceIds": [instance]})

@@ -27,11 +27,16 @@ class World:
     """Moves moto's instances and schedules on with each `tick`.
 
     `aws` reaches moto directly. `boot` starts a machine from an instance's id, its tags and its volume's id.
+    `invoke` starts the stack's function with an event.
     """
 
-    def __init__(self, aws: Aws, boot: Callable[[str, dict[str, str], str], Machine]) -> None:
+    def __init__(
+        self, aws: Aws, boot: Callable[[str, dict[str, str], str], Machine], invoke: Callable[[str], None]
+    ) -> None:
         self._aws = aws
         self._boot = boot
+        self._invoke = invoke
+        self._invoked_at: dict[str, float] = {}  # By schedule.
         self._moto = aws.client("ec2")._make_api_call
         self.machines: dict[str, Machine] = {}
 
@@ -67,10 +72,23 @@ class World:
         for name in list(self._aws.each("scheduler", "list_schedules", "Schedules[].Name")):
             with ignoring("ResourceNotFoundException"):
                 schedule = scheduler.get_schedule(Name=name)
-                due = schedule["ScheduleExpression"].removeprefix("at(").removesuffix(")")
-                if now >= datetime.fromisoformat(due).replace(tzinfo=UTC).timestamp():
-                    self._fire(schedule["Target"], now)
+                if self._advance_schedule(schedule, now):
                     scheduler.delete_schedule(Name=name)
+
+    def _advance_schedule(self, schedule: dict[str, Any], now: float) -> bool:
+        """Call a schedule's target if that is due, and return whether the schedule has had its last time."""
+        if schedule["ScheduleExpression"].startswith("at("):
+            due = schedule["ScheduleExpression"].removeprefix("at(").removesuffix(")")
+            is_due = now >= datetime.fromisoformat(due).replace(tzinfo=UTC).timestamp()
+            if is_due:
+                self._fire(schedule["Target"], now)
+            return is_due
+        if now >= schedule["EndDate"].timestamp():
+            return True
+        if now >= self._invoked_at.get(schedule["Name"], 0) + self._aws.timing.check_in:
+            self._invoked_at[schedule["Name"]] = now
+            self._invoke(schedule["Target"]["Input"])
+        return False
 
     def _fire(self, target: dict[str, str], now: float) -> None:
         request = json.loads(target["Input"])

@@ -102,7 +102,9 @@ def statements(aws, stack, who):
             "Document"
         ]
     else:
-        roles = [role["RoleName"] for role in iam.list_roles()["Roles"] if role["RoleName"].startswith(f"{stack.name}-")]
+        roles = [
+            role["RoleName"] for role in iam.list_roles()["Roles"] if role["RoleName"].startswith(f"{stack.name}-")
+        ]
         (role,) = (role for role in roles if POLICIES[who] in iam.list_role_policies(RoleName=role)["PolicyNames"])
         document = iam.get_role_policy(RoleName=role, PolicyName=POLICIES[who])["PolicyDocument"]
     return ast.literal_eval(str(document))["Statement"]  # moto gives a role's policy back as its repr.

@@ -74,7 +74,7 @@ class BuildLog:
 
 def _find_running(aws: Aws, project: str, location: str) -> dict[str, Any] | None:
     codebuild = aws.client("codebuild")
-    newest = codebuild.list_builds_for_project(projectName=project)["ids"][:RECENT_BUILDS]
+    newest = codebuild.list_builds_for_project(projectName=project).get("ids", [])[:RECENT_BUILDS]
     builds = codebuild.batch_get_builds(ids=newest)["builds"] if newest else []
     running = [build for build in builds if build["buildStatus"] == "IN_PROGRESS"]
     return next((build for build in running if build["source"]["location"] == location), None)

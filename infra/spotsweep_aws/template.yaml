@@ -60,9 +60,9 @@ Parameters:
 
 Conditions:
   NewVpc: !Not [!Equals [!Ref Network, existing]]
-  HasZoneD: !And [!Condition NewVpc, !Not [!Equals [!Ref ZoneD, ""]]]
-  HasZoneE: !And [!Condition NewVpc, !Not [!Equals [!Ref ZoneE, ""]]]
-  HasZoneF: !And [!Condition NewVpc, !Not [!Equals [!Ref ZoneF, ""]]]
+  HasZoneD: !And [{Condition: NewVpc}, !Not [!Equals [!Ref ZoneD, ""]]]
+  HasZoneE: !And [{Condition: NewVpc}, !Not [!Equals [!Ref ZoneE, ""]]]
+  HasZoneF: !And [{Condition: NewVpc}, !Not [!Equals [!Ref ZoneF, ""]]]
   NewKey: !Equals [!Ref KeptKey, ""]
   Public: !Equals [!Ref Network, public]
   Private: !Equals [!Ref Network, private]

@@ -13,6 +13,7 @@ import threading
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
 import psycopg
 import pytest
 import tenacity
@@ -114,7 +115,9 @@ def test_an_interrupted_sweep_on_postgres_matches_a_local_one_within_its_policie
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with RehearsalAccount().connect(stack="spotsweep") as aws:
-        assert "At worst the instances cost $10.00" in spotsweep("check", spec, *options)
+        assert re.search(
+            r"Expect .* to .* and \$.* to \$.*\nAt worst the instances cost \$10.00", spotsweep("check", spec, *options)
+        )
         output = spotsweep("run", spec, "--out", "out", "--interrupt", 1, *options, env={"AWS_PROFILE": "never-read"})
         assert "finished" in spotsweep("list", "--on", "moto") and "Nothing" in spotsweep("reap", "--on", "moto")
         assert "resumes at step" in spotsweep("logs", "out")
@@ -206,6 +209,39 @@ def test_a_cancel_at_once_launches_nothing_and_status_agrees_with_list_after_a_k
             wait_for(lambda: Ledger(store).heartbeat(0))
     wait_for(lambda: up_since(here / "moto") == math.inf)
     assert states(capsys, "runs/sweep") == ["stopped"] * 4
+
+
+@pytest.mark.slow
+def test_a_detached_sweep_survives_a_reclaim_ends_its_processes_and_is_collected(here, monkeypatch):
+    monkeypatch.setenv("SPOTSWEEP_MOTO_HOME", str(here / "moto"))
+    for name, value in recording(here).items():
+        monkeypatch.setenv(name, value)
+    spec = slow_spec(here, seconds=0.1, trials=2, search={"workers": 2})
+    run = ["run", spec, "--on", "moto", "--out", "out", "--detach"]
+    with RehearsalAccount().connect(stack="spotsweep"):
+        assert "goes on without this computer" in spotsweep(*run, "--interrupt", 2)
+    assert "is running" in (following := spotsweep("status", "out")) and "Lambda function is supervising" in following
+    wait_for(lambda: "interruptions: 2" in spotsweep("status", "out"))
+    with RehearsalAccount().connect() as aws:
+        wait_for(lambda: not list(aws.each("scheduler", "list_schedules", "Schedules")))
+        stack, calls = find_stack(aws, "spotsweep"), recorded(here, "function")
+        assert any("RunInstances" in call for call in calls) and denied(aws, stack, "function", calls) == set()
+        assert denied(aws, stack, "controller", recorded(here, "controller")) == set()
+        assert (
+            denied(aws, stack, "scheduler", [("lambda", "Invoke", {"FunctionName": stack.outputs["Supervisor"]})])
+            == set()
+        )
+    wait_for(lambda: not [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(here / "moto")])
+    assert "collect the report" in spotsweep("status", "out") and not Path("out/report.html").exists()
+    assert "Report:" in spotsweep(*run)
+    result = result_in("out")
+    assert (result["status"], result["cloud"]["launches"], result["cloud"]["interruptions"]) == ("finished", 3, 2)
+    assert weights_in("out") == undisturbed(spec, here / "calm")
+    assert_mirrored(result)
+
+
+def test_only_a_cloud_sweep_can_be_detached(here):
+    assert "Add --on aws" in spotsweep("run", slow_spec(here), "--detach", expect=2) and not Path("runs").exists()
 
 
 def test_a_rehearsal_and_a_real_run_get_a_default_folder_each(here):

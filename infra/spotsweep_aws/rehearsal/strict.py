@@ -272,22 +272,26 @@ class Strict:
         return moto("DescribeKey", request)
 
     def cloudformation_create_stack(self, request: Payload, moto: Moto) -> Any:
-        return moto("CreateStack", _for_moto(request))
+        name = BUCKET_PREFIX + request["StackName"].lower()
+        taken = set(self._aws.each("s3", "list_buckets", "Buckets[].Name"))  # A removed stack leaves its bucket.
+        while name in taken:
+            name += "-again"
+        return moto("CreateStack", _for_moto(request, name))
 
     def cloudformation_update_stack(self, request: Payload, moto: Moto) -> Any:
         (stack,) = moto("DescribeStacks", {"StackName": request["StackName"]})["Stacks"]
         has_same_parameters = all(parameter in stack["Parameters"] for parameter in request["Parameters"])
         if has_same_parameters and tags_of(stack) == tags_of(request):
             refuse("ValidationError", "No updates are to be performed.")
-        return moto("UpdateStack", _for_moto(request))
+        bucket = next(output["OutputValue"] for output in stack["Outputs"] if output["OutputKey"] == "Bucket")
+        return moto("UpdateStack", _for_moto(request, bucket))
 
 
-def _for_moto(request: Payload) -> Payload:
+def _for_moto(request: Payload, name: str) -> Payload:
     """Name the bucket and the repository in the template, and keep what moto would wrongly delete, or fail to.
 
     moto makes up an invalid name for a repository, and the next rehearsal must find the bucket under the same name.
     """
-    name = BUCKET_PREFIX + request["StackName"].lower()
     template = request["TemplateBody"]
     for key, neighbour in (("BucketName", "BucketEncryption"), ("RepositoryName", "EmptyOnDelete")):
         template = template.replace(f"{neighbour}:", f"{key}: {name}\n      {neighbour}:")

@@ -276,7 +276,9 @@ class Simulation:
     def _invoke(self, event, overlapping=False):
         """An invocation that overlaps another step takes no time, and does not stand by for the computer."""
         aws = copy.copy(self.aws)
-        aws.timing = replace(self.timing, check_in=0) if overlapping else self.timing
+        aws.timing = (
+            replace(self.timing, check_in=0) if overlapping else replace(self.timing, poll=min(15, self.timing.poll))
+        )
         self.invocations += 1
         try:
             with suppress(Died, ClientError, ReadTimeoutError):

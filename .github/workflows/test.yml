@@ -22,4 +22,4 @@ jobs:
           python-version: "3.11"
       - name: Make room for torch's CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
-      - run: make lint test
+      - run: make lint test test-slow

@@ -6,6 +6,8 @@ the same ledger as the flow does. It may import only the libraries that `package
 
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from pydantic import BaseModel
 
@@ -17,7 +19,7 @@ from spotsweep_aws.ec2.launch_request import LaunchPlan
 from spotsweep_aws.ec2.ledger import Launch
 from spotsweep_aws.ec2.runs import CheckIn, RunEnd, RunRecords
 from spotsweep_aws.ec2.supervisor import InstanceSupervisor
-from spotsweep_aws.errors import CloudError
+from spotsweep_aws.errors import CloudError, is_transient
 from spotsweep_aws.s3 import S3Store
 from spotsweep_aws.schedules import delete_schedule
 from spotsweep_aws.secrets import delete_secret
@@ -59,7 +61,7 @@ def invoke(aws: Aws, store: Store, event: Event) -> None:
 
 
 class Controller:
-    """Takes a step in each of a sweep's slots, during one invocation."""
+    """Takes steps in all of a sweep's slots, during one invocation."""
 
     def __init__(self, aws: Aws, sweep: Sweep, event: Event, records: RunRecords) -> None:
         self._sweep = sweep
@@ -67,23 +69,37 @@ class Controller:
         self._records = records
         self._timing = aws.timing
         self._context = launch_context(sweep, aws, event.stack, print)
-        self._error = ""
+        self._error: Exception | None = None  # The last one in the latest step.
         if last := records.last_check_in("function"):
             self._context.silences.update(last.silences)
 
     def step(self) -> bool:
         """Do what can be done now, check in, and return True once nothing is left to do in this run."""
-        self._error = ""
-        ending = self._records.ending()
-        is_done = self._stop() if ending and ending.reason == "stopped" else self._supervise(ending)
-        check_in = CheckIn(at=self._timing.now(), error=self._error, silences=self._context.silences)
-        self._records.check_in("function", check_in)
+        self._error = None
+        is_done = False
+        with self._noting_errors():
+            ending = self._records.ending()
+            is_done = self._stop() if ending and ending.reason == "stopped" else self._supervise(ending)
+        error = explain(self._error) if self._error else ""
+        self._records.check_in("function", CheckIn(at=self._timing.now(), error=error, silences=self._context.silences))
         return is_done
 
     def can_wait(self) -> bool:
         """Whether the next step can be left to the next invocation, which costs less than waiting in this one."""
-        open_launches = [launch for launch in self._context.ledger.launches() if not launch.end]
-        return bool(self._error) or all(map(_is_settled, open_launches))
+        if self._error:
+            return not is_transient(self._error)
+        return all(launch.end or _is_settled(launch) for launch in self._context.ledger.launches())
+
+    @contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        """Give up after an error that cannot pass. No error ends an instance: the fault may be the function's alone."""
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            self._error = error
+            if isinstance(error, CloudError):
+                self._records.end(RunEnd(reason="failed", message=explain(error)))
 
     def _stop(self) -> bool:
         """Terminate any instance that was launched while the user stopped the run. Volumes wait for a resume."""
@@ -94,36 +110,23 @@ class Controller:
     def _supervise(self, ending: RunEnd | None) -> bool:
         wanted = 0 if ending else self._wanted_instances()
         for slot in sorted({*range(wanted), *self._context.ledger.slots_in_use()}):
-            self._step_slot(InstanceSupervisor(self._context, slot, self._plan if slot < wanted else None))
-        if not ending and self._is_over():
+            supervisor = InstanceSupervisor(self._context, slot, self._plan if slot < wanted else None)
+            with self._noting_errors():
+                supervisor.try_step()
+            if supervisor.out_of_budget:
+                self._records.end(RunEnd(reason="budget"))
+        is_over = self._sweep.is_cancelled() or not self._sweep.pending()
+        self._sweep.save_summary()  # Otherwise each invocation would read every trial again.
+        if is_over:
             self._records.end(RunEnd(reason="over"))
-        launches = self._context.ledger.launches()
-        if not self._records.ending() or any(map(self._needs_cleaning_up, launches)):
+        if not self._records.ending() or any(map(self._needs_cleaning_up, self._context.ledger.launches())):
             return False
-        if self._sweep.spec.config.search.storage and self._is_over():
+        if is_over and self._sweep.spec.config.search.storage:
             delete_secret(self._context.aws, self._context.stack, self._sweep.metadata.id)
         return True
 
     def _wanted_instances(self) -> int:
-        self._sweep.trials()
-        self._sweep.save_summary()  # Otherwise each invocation would read every trial again.
         return 1 if self._sweep.is_probing() else self._plan.budget.instances
-
-    def _step_slot(self, supervisor: InstanceSupervisor) -> None:
-        """Take a step. No error ends an instance, since the fault may be the function's alone."""
-        try:
-            supervisor.try_step()
-        except CloudError as error:
-            self._error = explain(error)
-            self._records.end(RunEnd(reason="failed", message=self._error))
-        except Exception as error:  # The next invocation tries again, until the schedule's end date.
-            traceback.print_exc()
-            self._error = explain(error)
-        if supervisor.out_of_budget:
-            self._records.end(RunEnd(reason="budget"))
-
-    def _is_over(self) -> bool:
-        return self._sweep.is_cancelled() or not self._sweep.pending()
 
     def _needs_cleaning_up(self, launch: Launch) -> bool:
         return not launch.end or (launch.may_have_a_volume and self._timing.now() < launch.order.volume_gone_by)

@@ -52,26 +52,26 @@ def test_the_workload_follows_the_models_operations_and_survives_one_that_cannot
 def test_offers_are_ranked_by_the_price_of_the_work_and_the_estimate_warns_of_the_cap(simulate, inputs, large_model):
     simulation = simulate(Faults())
     best = {}
-    for epochs in (1, 1_000):
-        settings = [f"train.epochs={epochs}", "train.batch_size=16", "cloud.max_cost_usd=0.2"]
+    for epochs in (1, 2_000):
+        settings = [f"train.epochs={epochs}", "train.batch_size=16", "cloud.max_cost_usd=0.25"]
         estimate = Estimate(simulation.aws, inputs_of(inputs.path, *settings))
         offer = ranked_offers(simulation.aws, simulation.stack, estimate.shortlist)[0]
         best[offer.type] = estimate.describe(offer, [])
     assert list(best) == ["g4dn.xlarge", "g6.xlarge"]
     (short,), (long, warning, *_) = best.values()
-    assert dollars(short)[1] < 0.2 < dollars(long)[0] < dollars(long)[1] and "That is rough" in long
-    assert "cloud.max_cost_usd (0.2) will not suffice" in warning
+    assert dollars(short)[1] < 0.25 < dollars(long)[0] < dollars(long)[1] and "That is rough" in long
+    assert "cloud.max_cost_usd (0.25) will not suffice" in warning
 
 
 @pytest.mark.parametrize(("epoch_seconds", "verdict"), [(10, None), (900, "max_cost_usd (0.5) will not suffice")])
 def test_the_first_epoch_shows_whether_the_cap_will_suffice(simulate, epoch_seconds, verdict):
     simulation = simulate(Faults(), budget=Budget(0.5, 50, 1))
     boot(simulation)
-    assert forecast(simulation.sweep, simulation.launches(), simulation.now) == []
+    assert forecast(simulation.sweep, simulation.launches(), simulation.timing) == []
     epoch = Epoch(train_loss=1, val_loss=1, val_score=0.5, lr=0.1, seconds=epoch_seconds, time=0)
     record = {"group": 0, "params": {}, "recipe": resolved(train={"epochs": 10}), "started": 0, "threads": 1}
     simulation.sweep.save(Trial(number=0, curves=[[epoch]], **record))
-    expected, *warnings = forecast(simulation.sweep, simulation.launches(), simulation.now)
+    expected, *warnings = forecast(simulation.sweep, simulation.launches(), simulation.timing)
     low, high = dollars(expected)
     assert low <= simulation.bill() + 39 * epoch_seconds * 0.24 / 3600 <= high + 0.01
     assert verdict in warnings[0] if verdict else not warnings

@@ -19,7 +19,7 @@ from spotsweep.store import FolderStore, Store
 from spotsweep_flows.servers.shared import outlive_users, service, up_since
 
 if TYPE_CHECKING:
-    from spotsweep_aws.account import Aws
+    from spotsweep_aws.account import Aws, Timing
     from spotsweep_aws.stack import Stack
 
 
@@ -30,6 +30,13 @@ class Account(ABC):
     poll_seconds: ClassVar[float]  # The time between two reads of a running sweep's trials.
     rents_gpus: ClassVar[bool]  # Otherwise its instances have what this computer has.
     notice: ClassVar[str] = ""  # What a run tells the user about this account.
+
+    @property
+    def timing(self) -> "Timing":
+        """How long things take in this account, for a command that reads a sweep without connecting."""
+        from spotsweep_aws.account import Timing
+
+        return Timing()
 
     @abstractmethod
     def connect(self, region: str | None = None, stack: str | None = None) -> AbstractContextManager["Aws"]:
@@ -143,6 +150,12 @@ class RehearsalAccount(Account):
     notice = "This is a rehearsal on this computer: its instances and costs are simulated."
 
     interruptions: int = 0  # How many of its spot instances are reclaimed.
+
+    @property
+    def timing(self) -> "Timing":
+        from spotsweep_aws.rehearsal.connect import TIMING
+
+        return TIMING
 
     @property
     def folder(self) -> Path:

@@ -13,7 +13,6 @@ from spotsweep.spec.config import Cloud, Config
 from spotsweep.state.result import Spending
 from spotsweep.state.sweep import Sweep
 from spotsweep.store import FolderStore, Store
-from spotsweep_aws.account import Timing
 from spotsweep_aws.ec2 import budget, offers
 from spotsweep_aws.ec2.ledger import Ledger
 from spotsweep_aws.ec2.quotas import check_quota
@@ -90,13 +89,14 @@ class Ec2Backend(Backend):
             return lines + _describe_cost(cloud, estimate, offers.ranked_offers(aws, stack, shortlist)[0])
 
     def is_supervised(self, store: Store) -> bool:
-        return is_function_alive(store, Timing(), self.account.running_since())
+        return is_function_alive(store, self.account.timing, self.account.running_since())
 
     def outlook(self, sweep: Sweep, *, is_controlled_here: bool) -> list[str]:
         store = sweep.store
+        timing = self.account.timing
         since = self.account.running_since()
-        lines = [describe_supervision(store, Timing(), since, is_controlled_here=is_controlled_here)]
-        if refined := forecast(sweep, Ledger(store).launches(), time.time()):
+        lines = [describe_supervision(store, timing, since, is_controlled_here=is_controlled_here)]
+        if refined := forecast(sweep, Ledger(store).launches(), timing):
             return lines + refined
         records = RunRecords.latest(store)
         return lines + records.run.estimate.splitlines() if records else lines

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from spotsweep.formatting import duration
 from spotsweep.spec.config import Cloud
 from spotsweep.state.sweep import Sweep
-from spotsweep_aws.account import Aws
+from spotsweep_aws.account import Aws, Timing
 from spotsweep_aws.ec2 import budget
 from spotsweep_aws.ec2.launch_request import WRAP_UP_SHARE
 from spotsweep_aws.ec2.ledger import Launch
@@ -67,11 +67,12 @@ class Estimate:
             f"That is rough: it comes from {basis} and the hardware's nominal speed, with a factor of "
             f"{MODEL_ERROR} either way and no interruptions."
         )
-        return [expected, *_warnings(self._cloud, seconds, dollars, launches, self._timing.now())]
+        return [expected, *_warnings(self._cloud, offer, seconds, dollars, launches, self._timing)]
 
 
-def forecast(sweep: Sweep, launches: list[Launch], now: float) -> list[str]:
+def forecast(sweep: Sweep, launches: list[Launch], timing: Timing) -> list[str]:
     """Say what the sweep will take at the pace of its finished epochs. The list is empty until there are some."""
+    now = timing.now()
     left = seconds_left(sweep, sweep.trials())
     accepted = [launch for launch in launches if launch.instance]
     if left is None or not accepted:
@@ -82,22 +83,28 @@ def forecast(sweep: Sweep, launches: list[Launch], now: float) -> list[str]:
     dollars = seconds.scaled(hourly / 3600)
     in_all = dollars.scaled(1, plus=budget.spending(launches, now)["cost_usd"])
     expected = f"At the pace of its epochs so far, expect {_durations(seconds)} more, and {_dollars(in_all)} in all."
-    return [expected, *_warnings(sweep.spec.config.cloud, seconds, dollars, launches, now)]
+    offer = paid_for[-1].order.offer
+    return [expected, *_warnings(sweep.spec.config.cloud, offer, seconds, dollars, launches, timing)]
 
 
-def _warnings(cloud: Cloud, seconds: Span, dollars: Span, launches: list[Launch], now: float) -> list[str]:
+def _warnings(
+    cloud: Cloud, offer: Offer, seconds: Span, dollars: Span, launches: list[Launch], timing: Timing
+) -> list[str]:
     """Warn of each limit that is too low for what has been spent and what is to come."""
-    spent = budget.spending(launches, now)
-    needs = {
-        "max_cost_usd": (cloud.max_cost_usd, dollars.scaled(1, plus=spent["cost_usd"])),
-        "max_hours": (cloud.max_hours, seconds.scaled(1 / 3600, plus=spent["hours"])),
+    spent = budget.spending(launches, timing.now())
+    # No instance is launched unless this much is left, at the on-demand price.
+    least_hours = (timing.shortest_launch + 2 * timing.shutdown) / 3600
+    least_dollars = least_hours * (offer.ceiling + EXTRAS_PRICE)
+    limits = {
+        "max_cost_usd": (cloud.max_cost_usd, dollars.scaled(1, plus=spent["cost_usd"]), least_dollars),
+        "max_hours": (cloud.max_hours, seconds.scaled(1 / 3600, plus=spent["hours"]), least_hours),
     }
     warnings = []
-    for key, (limit, needed) in needs.items():
-        needed = needed.scaled(1 / (1 - WRAP_UP_SHARE))  # Trials pause before a launch's time is over.
-        if needed.high > limit:
-            verdict = "will not" if needed.low > limit else "may not"
-            warnings.append(f"cloud.{key} ({limit:g}) {verdict} suffice. Raise it to {needed.high:.2f} to finish.")
+    for key, (limit, needed, least) in limits.items():
+        enough = needed.high / (1 - WRAP_UP_SHARE) + least  # Trials pause before a launch's time is over.
+        if limit < enough:
+            verdict = "will not" if limit < max(needed.low, least) else "may not"
+            warnings.append(f"cloud.{key} ({limit:g}) {verdict} suffice. To be safe, raise it to {enough:.2f}.")
     return warnings
 
 

@@ -16,7 +16,7 @@ from spotsweep_aws.ec2.offers import instance_types
 from spotsweep_aws.ec2.volumes import volumes_of
 from spotsweep_flows.backends.ec2_image import WorkerImage
 from spotsweep_flows.backends.registry import get_backend
-from spotsweep_flows.commands.options import AccountName, Region, StackName, SweepFile
+from spotsweep_flows.commands.options import AccountName, Overrides, Region, StackName, SweepFile
 from spotsweep_flows.ui.console import say
 
 Tags = Annotated[tuple[str, ...], Parameter(help="Tag everything in the stack, as key=value. Repeatable.")]
@@ -80,8 +80,8 @@ def _parse_tags(assignments: tuple[str, ...]) -> dict[str, str]:
     return dict(assignment.split("=", 1) for assignment in assignments)
 
 
-def push(spec: SweepFile, /, *, on: AccountName = "aws") -> None:
-    cloud = load(spec).config.cloud
+def push(spec: SweepFile, /, *, on: AccountName = "aws", overrides: Overrides = ()) -> None:
+    cloud = load(spec, overrides).config.cloud
     account = get_backend(on).account
     with account.connect_to_stack(cloud.region, cloud.stack) as (aws, stack):
         architecture = instance_types(aws, cloud.instance_types)[0].architecture

@@ -35,7 +35,6 @@ class Launcher:
             self._stop_waiting(plan, launches)
             return
         progress = context.work.progress()
-        has_asked = False
         for offer in ranked_offers(context.aws, context.stack, plan.shortlist, volume_zone):
             request = None if refusals.rules_out(offer) else build_request(context, plan, self._slot, offer, launches)
             if request is None:
@@ -46,14 +45,13 @@ class Launcher:
             if not self._ledger.record(number, "order", request.model_copy(update={"progress": progress})):
                 return  # Another supervisor has reserved money since we read the ledger.
             self.send(Launch(number=number, order=request))
-            has_asked = True
             launches = self._ledger.launches()
             if any(not launch.end and launch.order.slot == self._slot for launch in launches):
                 return
             refusals = Refusals(launches, self._slot, plan.first_launch, self._timing)
-        if has_asked and refusals.is_first_pass:
-            context.say(f"EC2 has no room ({', '.join(sorted(refusals.codes))}).")
         self._end_pass(plan, launches, refusals)
+        if refusals.codes and refusals.is_first_pass:
+            context.say(f"EC2 has no room ({', '.join(sorted(refusals.codes))}); trying again.")
 
     def send(self, launch: Launch, *, may_retry: bool = True) -> None:
         """Send a launch's request, or send it again: its token makes EC2 answer with the same instance."""

@@ -158,7 +158,7 @@ class InstanceSupervisor:
         is_young = self._timing.now() < (launch.answered or launch.order.at) + self._timing.propagation
         state = instance.get("State", {}).get("Name", "unseen" if is_young else "terminated")
         if state == "running" and launch.exit and self._timing.now() >= launch.exit.at + self._timing.log_upload:
-            self._terminate(launch, launch.exit.reason, launch.exit.message)
+            self._aws.client("ec2").terminate_instances(InstanceIds=[launch.instance])
             state = "shutting-down"
         # Billing ends with the shutdown's start, which for a GPU is minutes before its end.
         if state == "terminated" or (state == "shutting-down" and (launch.exit or not launch.booted)):

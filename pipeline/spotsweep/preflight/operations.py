@@ -37,8 +37,7 @@ def count_operations(
     `code` holds the user's files. Counting takes a few seconds, to import torch, so the counts are cached.
     """
     folder = home("cache", "operations")
-    settings = (shape.channels, shape.size, shape.classes, code)
-    files = [folder / digest(recipe.model.architecture, *settings) for recipe in recipes]
+    files = [folder / digest(recipe.model.architecture, shape, code) for recipe in recipes]
     uncounted = {file: recipe for file, recipe in zip(files, recipes, strict=True) if read_cached(file) is None}
     if uncounted and not cached_only:
         with on_disk(code | {ARGUMENTS: pickle.dumps((uncounted, shape))}) as job, suppress(subprocess.TimeoutExpired):

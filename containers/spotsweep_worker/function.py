@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 from pydantic import BaseModel
 
@@ -15,9 +16,10 @@ from spotsweep.errors import explain
 from spotsweep.state.sweep import Sweep
 from spotsweep.store import Store
 from spotsweep_aws.account import Aws
+from spotsweep_aws.ec2.context import LaunchContext
 from spotsweep_aws.ec2.launch_request import LaunchPlan
 from spotsweep_aws.ec2.ledger import Launch
-from spotsweep_aws.ec2.runs import CheckIn, RunEnd, RunRecords
+from spotsweep_aws.ec2.runs import CheckIn, Run, RunEnd, RunRecords
 from spotsweep_aws.ec2.supervisor import InstanceSupervisor
 from spotsweep_aws.errors import CloudError, is_transient
 from spotsweep_aws.s3 import S3Store
@@ -32,7 +34,7 @@ class Event(BaseModel):
 
     packages: list[str]  # The keys of the zip files that the function's handler, in the template, unpacks.
     folder: str
-    run: str
+    run: Run
     stack: Stack
     plan: LaunchPlan
 
@@ -46,49 +48,62 @@ def invoke(aws: Aws, store: Store, event: Event) -> None:
     """Supervise the sweep until its instances need nothing more for now, or the next invocation is nearly due."""
     timing = aws.timing
     until = timing.now() + timing.check_in - timing.poll
-    controller = None
-    while (records := RunRecords.latest(store)) and records.run.name == event.run:
-        if records.is_computer_supervising(timing) and not records.ending():
-            records.check_in("function", CheckIn(at=timing.now(), is_supervising=False))
-            return
-        controller = controller or Controller(aws, Sweep(store), event, records)
-        if controller.step():
-            break
-        if controller.can_wait() or timing.now() >= until:
-            return
+    invocation = Invocation(aws, store, event)
+    while not invocation.step() and timing.now() < until:
         timing.sleep(timing.poll)
-    delete_schedule(aws, event.stack, event.run)  # The run is over, or a later one has taken its place.
 
 
-class Controller:
-    """Takes steps in all of a sweep's slots, during one invocation."""
+class Invocation:
+    """Takes steps in all of a sweep's slots. What it remembers between them only saves calls."""
 
-    def __init__(self, aws: Aws, sweep: Sweep, event: Event, records: RunRecords) -> None:
-        self._sweep = sweep
-        self._plan = event.plan
-        self._records = records
+    def __init__(self, aws: Aws, store: Store, event: Event) -> None:
+        self._aws = aws
         self._timing = aws.timing
-        self._context = launch_context(sweep, aws, event.stack, print)
+        self._store = store
+        self._event = event
+        self._records = RunRecords(store, event.run)
+        self._supervisors: dict[tuple[int, bool], InstanceSupervisor] = {}  # By slot, and whether it may launch.
         self._error: Exception | None = None  # The last one in the latest step.
-        if last := records.last_check_in("function"):
-            self._context.silences.update(last.silences)
+
+    @cached_property
+    def _sweep(self) -> Sweep:
+        return Sweep(self._store)
+
+    @cached_property
+    def _context(self) -> LaunchContext:
+        context = launch_context(self._sweep, self._aws, self._event.stack, print)
+        if last := self._records.last_check_in("function"):
+            context.silences.update(last.silences)
+        return context
 
     def step(self) -> bool:
-        """Do what can be done now, check in, and return True once nothing is left to do in this run."""
+        """Do what can be done now. Return True if the rest can wait for the next invocation, which costs less."""
         self._error = None
+        can_wait = False
+        with self._noting_errors():
+            can_wait = self._step()
+        return not is_transient(self._error) if self._error else can_wait
+
+    def _step(self) -> bool:
+        records = self._records
+        if not records.is_latest():
+            self._retire()
+            return True
+        ending = records.ending()
+        if not ending and records.is_computer_supervising(self._timing):
+            records.check_in("function", CheckIn(at=self._timing.now(), is_supervising=False))
+            return True
         is_done = False
         with self._noting_errors():
-            ending = self._records.ending()
             is_done = self._stop() if ending and ending.reason == "stopped" else self._supervise(ending)
         error = explain(self._error) if self._error else ""
-        self._records.check_in("function", CheckIn(at=self._timing.now(), error=error, silences=self._context.silences))
-        return is_done
+        records.check_in("function", CheckIn(at=self._timing.now(), error=error, silences=self._context.silences))
+        if is_done:
+            self._retire()
+        return is_done or all(launch.end or _is_settled(launch) for launch in self._context.ledger.launches())
 
-    def can_wait(self) -> bool:
-        """Whether the next step can be left to the next invocation, which costs less than waiting in this one."""
-        if self._error:
-            return not is_transient(self._error)
-        return all(launch.end or _is_settled(launch) for launch in self._context.ledger.launches())
+    def _retire(self) -> None:
+        delete_schedule(self._aws, self._event.stack, self._event.run.name)
 
     @contextmanager
     def _noting_errors(self) -> Iterator[None]:
@@ -101,16 +116,20 @@ class Controller:
             if isinstance(error, CloudError):
                 self._records.end(RunEnd(reason="failed", message=explain(error)))
 
+    def _supervisor(self, slot: int, *, may_launch: bool) -> InstanceSupervisor:
+        supervisor = InstanceSupervisor(self._context, slot, self._event.plan if may_launch else None)
+        return self._supervisors.setdefault((slot, may_launch), supervisor)
+
     def _stop(self) -> bool:
         """Terminate any instance that was launched while the user stopped the run. Volumes wait for a resume."""
         slots = self._context.ledger.slots_in_use(volumes=False)
-        launches = [InstanceSupervisor(self._context, slot, None).stop() for slot in slots]
+        launches = [self._supervisor(slot, may_launch=False).stop() for slot in slots]
         return all(launch is None or launch.stopped for launch in launches)
 
     def _supervise(self, ending: RunEnd | None) -> bool:
         wanted = 0 if ending else self._wanted_instances()
         for slot in sorted({*range(wanted), *self._context.ledger.slots_in_use()}):
-            supervisor = InstanceSupervisor(self._context, slot, self._plan if slot < wanted else None)
+            supervisor = self._supervisor(slot, may_launch=slot < wanted)
             with self._noting_errors():
                 supervisor.try_step()
             if supervisor.out_of_budget:
@@ -122,11 +141,11 @@ class Controller:
         if not self._records.ending() or any(map(self._needs_cleaning_up, self._context.ledger.launches())):
             return False
         if is_over and self._sweep.spec.config.search.storage:
-            delete_secret(self._context.aws, self._context.stack, self._sweep.metadata.id)
+            delete_secret(self._aws, self._event.stack, self._sweep.metadata.id)
         return True
 
     def _wanted_instances(self) -> int:
-        return 1 if self._sweep.is_probing() else self._plan.budget.instances
+        return 1 if self._sweep.is_probing() else self._event.plan.budget.instances
 
     def _needs_cleaning_up(self, launch: Launch) -> bool:
         return not launch.end or (launch.may_have_a_volume and self._timing.now() < launch.order.volume_gone_by)

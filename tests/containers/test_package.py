@@ -67,7 +67,7 @@ def test_the_package_launches_an_instance_and_gives_it_its_volume(aws, tmp_path)
         budget=Budget(10, 5, 1), shortlist=shortlist, ami=AMI, image="image", volume_gib=31, tags={}, first_launch=0
     )
     packages = package.upload_function(aws, stack, version)
-    event = Event(packages=packages, folder=store.url, run=records.run.name, stack=stack, plan=plan)
+    event = Event(packages=packages, folder=store.url, run=records.run, stack=stack, plan=plan)
     variables = {name: value for name, value in os.environ.items() if name.startswith("AWS_")} | {
         "AWS_ENDPOINT_URL": aws.client("s3").meta.endpoint_url,
         "BUCKET": stack.outputs["Bucket"],

@@ -207,7 +207,7 @@ def test_a_removed_stacks_key_is_used_again_and_its_bucket_can_be_deleted_later(
     second, _ = deploy(aws, "spotsweep", {}, {})
     assert (second.outputs["Key"], len(kms.list_keys()["Keys"])) == (key, 1)
     assert kms.get_key_rotation_status(KeyId=key)["KeyRotationEnabled"]
-    with pytest.raises(BadInput, match="have left spotsweep-rehearsal-spotsweep. Name one"):
+    with pytest.raises(BadInput, match=r"have left spotsweep-rehearsal-spotsweep\. Name one"):
         commands.destroy(delete_data=True, bucket=second.outputs["Bucket"])
     commands.destroy()
     with pytest.raises(BadInput, match="Name one with --bucket"):

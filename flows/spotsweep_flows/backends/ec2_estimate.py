@@ -113,4 +113,6 @@ def _durations(seconds: Span) -> str:
 
 
 def _dollars(dollars: Span) -> str:
-    return f"${dollars.low:.2f} to ${dollars.high:.2f}"
+    low = f"${dollars.low:.2f}"
+    high = f"${dollars.high:.2f}"
+    return f"about {high}" if low == high else f"{low} to {high}"

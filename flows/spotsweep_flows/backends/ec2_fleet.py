@@ -1,38 +1,30 @@
-"""A sweep's EC2 instances during one run: what they need first, and a supervisor for each."""
+"""A sweep's EC2 instances during one run, each with a supervisor here and the stack's function behind that."""
 
-import math
 import threading
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 from spotsweep.errors import explain
 from spotsweep.state.sweep import Sweep
 from spotsweep_aws.account import Aws, Timing
-from spotsweep_aws.ec2.budget import Budget
 from spotsweep_aws.ec2.context import LaunchContext
-from spotsweep_aws.ec2.launch_request import LaunchPlan
-from spotsweep_aws.ec2.offers import machine_image, ranked_offers
-from spotsweep_aws.ec2.quotas import check_quota
 from spotsweep_aws.ec2.reaper import reap
 from spotsweep_aws.ec2.runs import RunEnd, RunRecords
 from spotsweep_aws.ec2.supervisor import InstanceSupervisor
 from spotsweep_aws.errors import is_logged_out, is_transient
-from spotsweep_aws.s3 import S3Store, cache_address
 from spotsweep_aws.secrets import delete_secret, put_secret
 from spotsweep_aws.stack import Stack
 from spotsweep_flows.access.accounts import Account
 from spotsweep_flows.backends.base import Steps
-from spotsweep_flows.backends.ec2_estimate import Estimate
 from spotsweep_flows.backends.ec2_function import Function, retire_function
-from spotsweep_flows.backends.ec2_image import WorkerImage
+from spotsweep_flows.backends.ec2_setup import Setup
 from spotsweep_flows.ui.console import say, warn
 from spotsweep_worker.work import launch_context
 
 if TYPE_CHECKING:
     from spotsweep_flows.inputs import Inputs
 
-SPARE_GIB = 30  # Room on the volume, beyond the data, for checkpoints and pretrained weights.
 STOP_SECONDS = 2.5  # Time for a worker to save a checkpoint when its instance is terminated.
 
 
@@ -45,94 +37,43 @@ class Ec2Fleet:
         self._stack = stack
         self._inputs = inputs
         self._sweep = sweep
-        self._cloud = inputs.config.cloud
         self._context = launch_context(sweep, aws, stack, say)
+        self._setup = Setup(account, self._context, inputs, sweep)
         self._stopping = threading.Event()
         self._supervisors: dict[int, InstanceSupervisor] = {}
         self._active_slots: set[int] = set()
         self._is_out_of_budget = False
-        self._expectation = ""
         self._function: Function | None = None  # From when the instances can be launched.
         self._is_detaching = False
+        self._is_under_way = False  # Whether a worker has been seen to start, while detaching.
         self._has_left = False  # Whether the instances are to go on without this computer.
 
     def preparations(self) -> Steps:
-        if self._function:
+        if self._function:  # An attempt to detach has taken them.
             return {}
         tasks: Steps = {"reap": self._reap}
         if self._sweep.pending():
-            tasks |= {
-                "check the account": self._check_account,
-                "push the image": self._push_image,
-                "upload the data": self._upload_data,
-                "start the function": self._start_function,
-            }
+            tasks |= self._setup.steps() | {"start the function": self._start_function}
         return tasks
 
     def _reap(self) -> None:
         for removed in reap(self._aws, self._stack):
             say(f"Removed {removed}, which was past its deadline.")
 
-    @cached_property
-    def _estimate(self) -> Estimate:
-        sweep = self._sweep
-        share_left = len(sweep.unfinished(sweep.trials())) / len(sweep.spec.plan)
-        # Counting takes seconds, and says nothing about the speed of a rehearsal.
-        return Estimate(self._aws, self._inputs, share_left=share_left, cached_only=not self._account.rents_gpus)
-
-    def _check_account(self) -> None:
-        """Raise if the account can launch nothing, before the image and the data take their time."""
-        shortlist = self._estimate.shortlist
-        check_quota(self._aws, shortlist)
-        if self._account.rents_gpus:
-            best = ranked_offers(self._aws, self._stack, shortlist)[0]
-            self._expectation = "\n".join(self._estimate.describe(best, self._context.ledger.launches()))
-            say(self._expectation)
-
-    def _push_image(self) -> None:
-        _ = self._plan  # Making the launch plan pushes the image.
-
-    @cached_property
-    def _plan(self) -> LaunchPlan:
-        cloud = self._cloud
-        shortlist = self._estimate.shortlist
-        architecture = shortlist.types[0].architecture
-        ami = machine_image(self._aws, architecture)
-        image = WorkerImage(self._account, self._aws, self._stack, cloud, architecture).address()
-        data_bytes = sum(file.stat().st_size for file in self._inputs.data.dataset.folder.iterdir())
-        first_launch = len(self._context.ledger.launches())
-        return LaunchPlan(
-            budget=Budget(cloud.max_cost_usd, cloud.max_hours, self._useful_instances()),
-            shortlist=shortlist,
-            ami=ami,
-            image=image,
-            volume_gib=SPARE_GIB + math.ceil(1.1 * data_bytes / 2**30),
-            tags=cloud.tags | self._account.instance_tags(first_launch),
-            first_launch=first_launch,
-        )
-
-    def _useful_instances(self) -> int:
-        return min(self._cloud.instances, self._sweep.most_tasks_at_once())
-
-    def _upload_data(self) -> None:
-        dataset = self._inputs.data.dataset
-        address = cache_address(self._stack.outputs["Bucket"], dataset.summary.hash)
-        S3Store(address, self._aws).upload(dataset.folder)
-
     def _start_function(self) -> None:
-        self._function = Function(self._context, self._expectation)
+        self._function = Function(self._context, self._setup.expectation)
         if url := self._inputs.storage_url:  # Only now, since an earlier run's function may have deleted it.
             put_secret(self._aws, self._stack, self._sweep.metadata.id, url)
-        self._function.schedule(self._account, self._plan)
+        self._function.schedule(self._account, self._setup.plan)
 
     def supervisors(self) -> Steps:
         """Return a supervisor for each instance that there is work for, and for any that an earlier run has left."""
         self._is_out_of_budget |= any(supervisor.out_of_budget for supervisor in self._supervisors.values())
-        wanted = 0 if self._is_out_of_budget or self._sweep.is_cancelled() else self._useful_instances()
+        wanted = 0 if self._is_out_of_budget or self._sweep.is_cancelled() else self._setup.useful_instances()
         is_first_round = not self._supervisors
         left_over = self._context.ledger.slots_in_use(volumes=is_first_round)  # A stuck volume gets only one try.
         self._supervisors = {
-            slot: InstanceSupervisor(self._context, slot, self._plan if slot < wanted else None)
+            slot: InstanceSupervisor(self._context, slot, self._setup.plan if slot < wanted else None)
             for slot in {*range(wanted), *left_over}
         }
         self._active_slots = set(self._supervisors)
@@ -155,9 +96,8 @@ class Ec2Fleet:
 
     def hand_over(self) -> bool:
         """Return True once the function supervises the sweep in place of this computer, or False if it does not."""
-        is_under_way = self._is_under_way()
         self._is_detaching = False
-        if not (self._function and is_under_way):
+        if not (self._function and self._is_under_way):
             return False
         say("A worker has started. Waiting for the stack's function to take over.")
         try:
@@ -170,12 +110,6 @@ class Ec2Fleet:
         if self._has_left:
             self._account.outlive_command()
         return self._has_left
-
-    def _is_under_way(self) -> bool:
-        if not self._is_detaching:
-            return False
-        now = self._aws.timing.now()
-        return any(launch.booted and launch.is_running(now) for launch in self._context.ledger.launches())
 
     def _supervise(self, slot: int, supervisor: InstanceSupervisor) -> None:
         timing = self._aws.timing
@@ -192,13 +126,19 @@ class Ec2Fleet:
             self._active_slots.discard(slot)
 
     def _step(self, slot: int, supervisor: InstanceSupervisor) -> bool:
+        """Take a step in a slot, and return whether this computer is done with it."""
         with suppress(Exception):  # The supervisor's own step reports what is wrong with the store.
             if self._function:
                 self._function.check_in()
-        is_done = not self._waits_for_probes(slot) and supervisor.step()
-        with suppress(Exception):
-            return is_done or self._is_under_way()
-        return is_done
+            if self._is_detaching and self._has_a_worker():
+                self._is_under_way = True
+        if self._is_detaching and self._is_under_way:
+            return True
+        return not self._waits_for_probes(slot) and supervisor.step()
+
+    def _has_a_worker(self) -> bool:
+        now = self._aws.timing.now()
+        return any(launch.booted and launch.is_running(now) for launch in self._context.ledger.launches())
 
     def _give_up(self, error: Exception) -> None:
         """End the function's part too, unless the error only means that this computer cannot reach AWS."""

@@ -54,8 +54,8 @@ class Function:
 
     def _put_schedule(self, packages: list[str], plan: LaunchPlan) -> None:
         context = self._context
-        name = self._records.run.name
-        event = Event(packages=packages, folder=context.folder, run=name, stack=context.stack, plan=plan)
+        run = self._records.run
+        event = Event(packages=packages, folder=context.folder, run=run, stack=context.stack, plan=plan)
         target = {
             "Arn": context.stack.outputs["Supervisor"],
             "Input": event.model_dump_json(),
@@ -64,7 +64,7 @@ class Function:
         # The limit on hours leaves out the waits for capacity. The end date only matters if the function is broken.
         seconds = 2 * 3600 * plan.budget.hours + self._timing.capacity + self._timing.volume_linger
         end = datetime.fromtimestamp(self._timing.now() + min(seconds, LONGEST_SECONDS), UTC)
-        put_schedule(self._aws, context.stack, name, target, ScheduleExpression="rate(1 minute)", EndDate=end)
+        put_schedule(self._aws, context.stack, run.name, target, ScheduleExpression="rate(1 minute)", EndDate=end)
 
     def check_in(self) -> None:
         """Show that this computer supervises, so that the function stands by. Call this at each step."""

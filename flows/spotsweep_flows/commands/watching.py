@@ -52,11 +52,17 @@ def _print_status(sweep: Sweep, location: SweepLocation) -> None:
         say("\n".join(test_lines(result.winner, result)))
     if spending := location.spending():
         say(cloud_line(spending))
+        _print_outlook(sweep, location, state)
+
+
+def _print_outlook(sweep: Sweep, location: SweepLocation, state: str) -> None:
+    """Say what is to become of a cloud sweep, which may have gone on without any command."""
     is_controlled_here = has_local_controller(location.store, location.folder)
     if state in ("running", "stopped"):
-        for line in location.backend.outlook(sweep, is_controlled_here=is_controlled_here):
-            say(line)
-    elif state == "finished" and spending and not (is_controlled_here or (result and result.status == "finished")):
+        say("\n".join(location.backend.outlook(sweep, is_controlled_here=is_controlled_here)))
+    result = sweep.result()
+    is_collected = result is not None and result.status == "finished" and len(result.trials) == len(sweep.trials())
+    if state == "finished" and not is_collected and not is_controlled_here:
         say("Run the same `spotsweep run` again to collect the report and fill MLflow.")
 
 

@@ -6,7 +6,7 @@ from spotsweep_aws.account import tagged
 from spotsweep_aws.ec2.context import LaunchContext
 from spotsweep_aws.ec2.launch_request import LaunchPlan, build_request
 from spotsweep_aws.ec2.ledger import End, Launch
-from spotsweep_aws.ec2.offers import ranked_offers
+from spotsweep_aws.ec2.offers import Offer, ranked_offers
 from spotsweep_aws.ec2.quotas import free_plan_advice, quota_advice
 from spotsweep_aws.ec2.refusals import NO_CAPACITY, NO_QUOTA, Refusals
 from spotsweep_aws.errors import BadSetup, CloudError, code_of, is_logged_out, is_new_role, is_transient
@@ -26,16 +26,17 @@ class Launcher:
         self.plan = plan  # None once it has given up.
         self.out_of_budget = False
         self.next_attempt_at = 0.0  # Until then, trying the offers again would only find that it is too early.
+        self._offers: list[Offer] = []  # Those of this pass, which an error may interrupt.
 
-    def try_offers(self, plan: LaunchPlan, launches: list[Launch], volume_zone: str | None) -> None:
+    def try_offers(self, plan: LaunchPlan, launches: list[Launch], volume_zone: str | None, progress: str) -> None:
         """Record and send a request for each offer in turn, until EC2 accepts one."""
         context = self._context
         refusals = Refusals(launches, self._slot, plan.first_launch, self._timing)
         if refusals.has_waited_enough and not refusals.codes:
             self._stop_waiting(plan, launches)
             return
-        progress = context.work.progress()
-        for offer in ranked_offers(context.aws, context.stack, plan.shortlist, volume_zone):
+        self._offers = self._offers or ranked_offers(context.aws, context.stack, plan.shortlist, volume_zone)
+        for offer in self._offers:
             request = None if refusals.rules_out(offer) else build_request(context, plan, self._slot, offer, launches)
             if request is None:
                 continue
@@ -68,6 +69,7 @@ class Launcher:
                 raise
             self._record_refusal(launch, error)
             return
+        self._offers = []
         self._ledger.record(launch.number, "answered", self._timing.now())
         instance = reply["Instances"][0]["InstanceId"]
         if self._ledger.record(launch.number, "instance", instance):
@@ -90,6 +92,7 @@ class Launcher:
     def _end_pass(self, plan: LaunchPlan, launches: list[Launch], refusals: Refusals) -> None:
         """Decide whether to try again, now that every offer was either refused or too expensive."""
         now = self._timing.now()
+        self._offers = []
         self.next_attempt_at = now + refusals.pause
         if not refusals.codes:
             # An instance that ends early, or ran at a spot price, gives back some of the money that it reserved.

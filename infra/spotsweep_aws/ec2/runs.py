@@ -65,6 +65,10 @@ class RunRecords:
         data = store.get(LATEST)
         return cls(store, Run.model_validate_json(data)) if data else None
 
+    def is_latest(self) -> bool:
+        latest = self.latest(self._store)
+        return latest is not None and latest.run.name == self.run.name
+
     def check_in(self, controller: Controller, check_in: CheckIn) -> None:
         self._store.put(self._key(controller), check_in.model_dump_json().encode())
 

@@ -131,10 +131,13 @@ class InstanceSupervisor:
             self._fail(last, f"The instance {last.instance} failed: {last.end.message}")
         if not self._is_needed(launches, last):
             return False
+        if self._timing.now() < launcher.next_attempt_at:
+            return True
+        progress = self._context.work.progress()
         if last:
-            self._check_progress(launches, last)
-        if launcher.plan and self._timing.now() >= launcher.next_attempt_at:
-            launcher.try_offers(plan, launches, self._volumes.zone(ended))
+            self._check_progress(last, stalled_launches(launches, progress))
+        if launcher.plan:
+            launcher.try_offers(plan, launches, self._volumes.zone(ended), progress)
         return launcher.plan is not None
 
     def _is_needed(self, launches: list[Launch], last: Launch | None) -> bool:
@@ -219,10 +222,9 @@ class InstanceSupervisor:
         self._ledger.record(number, "end", record)
         self._context.say(f"{launch.instance} has ended: {END_DESCRIPTIONS.get(end.reason, end.reason)}.")
 
-    def _check_progress(self, launches: list[Launch], launch: Launch) -> None:
+    def _check_progress(self, launch: Launch, stalled: list[Launch]) -> None:
         """Give up if another launch would only end as this one, the slot's last, and those before it did."""
         end = launch.end
-        stalled = stalled_launches(launches, self._context.work.progress())
         if not end or launch not in stalled:
             return
         ran_out = end.reason == "deadline"

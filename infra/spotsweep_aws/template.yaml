@@ -325,7 +325,9 @@ Resources:
               - Effect: Allow
                 Action: ["s3:GetObject", "s3:GetObjectVersion"]
                 Resource: !Sub ${Bucket.Arn}/spotsweep-cache/builds/*
-              - {Effect: Allow, Action: ["s3:GetBucketAcl", "s3:GetBucketLocation"], Resource: !GetAtt Bucket.Arn}
+              - Effect: Allow
+                Action: ["s3:GetBucketAcl", "s3:GetBucketLocation", "s3:ListBucket"]
+                Resource: !GetAtt Bucket.Arn
               - {Effect: Allow, Action: "kms:Decrypt", Resource: !If [NewKey, !GetAtt Key.Arn, !Ref KeptKey]}
               - {Effect: Allow, Action: ["logs:CreateLogStream", "logs:PutLogEvents"], Resource: !GetAtt Logs.Arn}
               - {Effect: Allow, Action: "ecr:GetAuthorizationToken", Resource: "*"}

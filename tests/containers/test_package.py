@@ -26,6 +26,20 @@ from support import begin, tiny
 FUNCTION = cfn_yaml.load(TEMPLATE)["Resources"]["Supervisor"]["Properties"]
 PYTHON = os.environ.get("SPOTSWEEP_TEST_LAMBDA_PYTHON", sys.executable)  # `.ci/run` installs Lambda's version.
 LAMBDAS_BOTO3 = "boto3==1.34.145"  # It knows nothing of S3's conditional writes.
+ONLY_PACKED = """
+import sys
+
+PACKED = "annotated_types boto3 botocore dateutil jmespath pydantic pydantic_core s3transfer six tenacity urllib3"
+
+class Finder:
+    def find_spec(name, path, target):
+        is_ours = name.startswith(("spotsweep", "typing_", "_sysconfigdata"))
+        if not (path or is_ours or name in sys.stdlib_module_names or name in PACKED.split()):
+            raise ModuleNotFoundError(f"{name} is not in the function's package")
+
+sys.meta_path.insert(0, Finder)
+import spotsweep_worker.function
+"""
 
 
 def test_the_libraries_are_downloaded_for_the_functions_runtime():
@@ -33,9 +47,7 @@ def test_the_libraries_are_downloaded_for_the_functions_runtime():
 
 
 def test_the_function_imports_only_the_libraries_that_are_packed():
-    script = "import sys, spotsweep_worker.function; print(*{name.partition('.')[0] for name in sys.modules})"
-    imported = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
-    assert not imported & {"numpy", "torch", "optuna", "PIL", "scipy", "httpx", "docker", "ruamel", "rich"}
+    subprocess.run([sys.executable, "-c", ONLY_PACKED], check=True)
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ from spotsweep.data.cache import read_cached, write_cached
 from spotsweep.filesystem import home
 from spotsweep.hashing import digest
 from spotsweep.spec.data_spec import DataSpec
-from spotsweep.spec.resolve import ResolvedRecipe
+from spotsweep.spec.recipe import Model, Recipe
+from spotsweep.spec.resolve import ResolvedRecipe, resolve
 from spotsweep.store import on_disk
 
 ARGUMENTS = "job.pickle"
@@ -52,8 +53,8 @@ def _count(recipe: ResolvedRecipe, shape: DataSpec, files: Path) -> Operations:
 
     from spotsweep.training.network import Network
 
-    untrained = recipe.with_model(pretrained=False, freeze="none", probe=None) if recipe.model.timm_name else recipe
-    network = Network(untrained, shape, files)
+    untrained = Model(**recipe.model.architecture, pretrained=False if recipe.model.timm_name else None)
+    network = Network(resolve(Recipe(model=untrained), train_images=1), shape, files)
     sizes = []
 
     def record(layer: torch.nn.Module, inputs: object, output: object) -> None:

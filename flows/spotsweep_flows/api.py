@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from spotsweep.errors import BadInput
 from spotsweep.serving.classifier import Classifier
@@ -16,6 +16,9 @@ from spotsweep.state.published import read_model, read_result
 from spotsweep.state.result import SweepResult
 from spotsweep.store import FolderStore, Store, on_disk
 from spotsweep_flows.backends.registry import BackendName, get_backend, open_sweep
+
+if TYPE_CHECKING:
+    from spotsweep_flows.controller.request import RunRequest
 
 
 @dataclass(frozen=True)
@@ -64,12 +67,33 @@ def run(
 
     A sweep that its budget stops returns a result whose `status` is `budget`. A sweep that fails raises an error.
     """
-    from spotsweep_flows.controller.request import RunRequest
     from spotsweep_flows.controller.run import run_sweep
+
+    request = _request(spec, on, out, overrides)
+    return Result(run_sweep(request), FolderStore(request.folder))
+
+
+def detach(
+    spec: str | PathLike[str],
+    on: BackendName = "aws",
+    out: str | PathLike[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Result | None:
+    """Do as `spotsweep run --detach` does: return None once the sweep is under way, or its result if it has ended."""
+    from spotsweep_flows.controller.run import run_or_detach
+
+    request = _request(spec, on, out, overrides)
+    result = run_or_detach(request, lambda: None, detaches=True)
+    return Result(result, FolderStore(request.folder)) if result else None
+
+
+def _request(
+    spec: str | PathLike[str], on: BackendName, out: str | PathLike[str] | None, overrides: Mapping[str, Any] | None
+) -> "RunRequest":
+    from spotsweep_flows.controller.request import RunRequest
     from spotsweep_flows.inputs import Inputs
 
     backend = get_backend(on)
     assignments = [f"{key}={json.dumps(value)}" for key, value in (overrides or {}).items()]
     inputs = Inputs(Path(spec), assignments, backend.account, backend.has_gpu)
-    request = RunRequest.of(inputs, backend, fspath(out) if out else None)
-    return Result(run_sweep(request), FolderStore(request.folder))
+    return RunRequest.of(inputs, backend, fspath(out) if out else None)

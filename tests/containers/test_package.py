@@ -34,7 +34,7 @@ PACKED = "annotated_types boto3 botocore dateutil jmespath pydantic pydantic_cor
 class Finder:
     def find_spec(name, path, target):
         is_ours = name.startswith(("spotsweep", "typing_", "_sysconfigdata"))
-        if not (path or is_ours or name in sys.stdlib_module_names or name in PACKED.split()):
+        if not ("." in name or is_ours or name in sys.stdlib_module_names or name in PACKED.split()):
             raise ModuleNotFoundError(f"{name} is not in the function's package")
 
 sys.meta_path.insert(0, Finder)
@@ -67,6 +67,8 @@ def test_the_package_launches_an_instance_and_gives_it_its_volume(aws, tmp_path)
     pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile", LAMBDAS_BOTO3]
     subprocess.run(pip, check=True, capture_output=True)
     version = re.search(r"3\.\d+", subprocess.check_output([python, "--version"], text=True))[0]
+    impatient = tmp_path / f"lambda/lib/python{version}/site-packages/sitecustomize.py"
+    impatient.write_text("import time; time.sleep = lambda seconds: None")  # Between its polls.
     (tmp_path / "task").mkdir()
     (tmp_path / "task/index.py").write_text(FUNCTION["Code"]["ZipFile"])
 

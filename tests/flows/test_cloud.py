@@ -18,6 +18,7 @@ import psycopg
 import pytest
 import tenacity
 
+import spotsweep_flows
 from policy import denied, recorded, recording
 from spotsweep.errors import SweepError
 from spotsweep.search import database
@@ -216,12 +217,12 @@ def test_a_detached_sweep_survives_a_reclaim_ends_its_processes_and_is_collected
     monkeypatch.setenv("SPOTSWEEP_MOTO_HOME", str(here / "moto"))
     for name, value in recording(here).items():
         monkeypatch.setenv(name, value)
-    spec = slow_spec(here, seconds=0.1, trials=2, search={"workers": 2})
+    spec = slow_spec(here, seconds=0.05, trials=2, search={"workers": 2})
     run = ["run", spec, "--on", "moto", "--out", "out", "--detach"]
     with RehearsalAccount().connect(stack="spotsweep"):
         assert "goes on without this computer" in spotsweep(*run, "--interrupt", 2)
     assert "is running" in (following := spotsweep("status", "out")) and "Lambda function is supervising" in following
-    wait_for(lambda: "interruptions: 2" in spotsweep("status", "out"))
+    wait_for(lambda: list((here / "moto").glob("buckets/*/sweeps/*/launches/0002/booted.json")))
     with RehearsalAccount().connect() as aws:
         wait_for(lambda: not list(aws.each("scheduler", "list_schedules", "Schedules")))
         stack, calls = find_stack(aws, "spotsweep"), recorded(here, "function")
@@ -233,7 +234,7 @@ def test_a_detached_sweep_survives_a_reclaim_ends_its_processes_and_is_collected
         )
     wait_for(lambda: not [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(here / "moto")])
     assert "collect the report" in spotsweep("status", "out") and not Path("out/report.html").exists()
-    assert "Report:" in spotsweep(*run)
+    assert spotsweep_flows.detach(spec, on="moto", out="out").data["status"] == "finished"
     result = result_in("out")
     assert (result["status"], result["cloud"]["launches"], result["cloud"]["interruptions"]) == ("finished", 3, 2)
     assert weights_in("out") == undisturbed(spec, here / "calm")

@@ -26,6 +26,8 @@ from spotsweep.spec.resolve import resolve
 from spotsweep.spec.spec import Spec
 from spotsweep.state.sweep import Sweep
 from spotsweep.store import FolderStore, copy_folder
+from spotsweep.tasks.classification.task import Classification
+from spotsweep.tasks.targets import TargetSummary
 from spotsweep.watchdog import Watchdog
 from spotsweep.worker.config import WorkerConfig
 
@@ -99,8 +101,12 @@ def write_photos(folder, classes=("ant", "bee"), count=10, start=0, size=(12, 12
     return Path(folder)
 
 
-def resolved(**sections):
-    return resolve(Recipe(**sections), train_images=100)
+def classes_task(counts):
+    return Classification(TargetSummary(classes=list(map(str, range(len(counts)))), counts={"train": counts}))
+
+
+def resolved(learning_rates=None, **sections):
+    return resolve(Recipe(**sections), train_images=100, learning_rates=learning_rates)
 
 
 def inputs_of(spec, *overrides, has_gpu=False):

@@ -12,6 +12,8 @@ from spotsweep.spec.recipe import Augment, Balance, Model, Optimizer, Recipe, Re
 from spotsweep.spec.section import Count, Positive, Section, refuse, setting
 
 SWEEPABLE = ("model", "optimizer", "augment", "regularize", "train", "data.balance")
+WARM_START = "search.warm_start"
+WEIGHTS = "model.weights"
 MAX_TRIALS = 5_000
 STACK_NAME = r"^[a-zA-Z][a-zA-Z0-9-]{0,39}$"
 
@@ -19,7 +21,10 @@ Name = Annotated[str, AfterValidator(lambda text: unicodedata.normalize("NFC", t
 Globs = Annotated[list[str], BeforeValidator(lambda globs: [globs] if isinstance(globs, str) else globs)]
 Side = Annotated[int, Field(ge=4, le=1024)]
 Share = Annotated[float, Field(gt=0, lt=1)]
-Metric = Literal["accuracy", "balanced_accuracy", "f1", "macro_f1", "auc", "loss"]
+TaskName = Literal["classification", "multilabel", "regression"]
+Metric = Literal[
+    "accuracy", "balanced_accuracy", "f1", "macro_f1", "auc", "loss", "map", "micro_f1", "rmse", "mae", "r2"
+]
 
 
 class Data(Section):
@@ -58,13 +63,22 @@ class Data(Section):
     image_column: str | None = setting(
         None, "The column of a labels file that names the images. Set it if the column's name is unusual."
     )
-    label_column: str | None = setting(
-        None, "The column of a labels file that holds the labels. Set it if the column's name is unusual."
+    label_column: str | list[str] | None = setting(
+        None,
+        "The column of a labels file that holds the labels, or a list of 0/1 columns with one for each tag. Set it if "
+        "the column's name is unusual.",
+    )
+    task: TaskName | None = setting(
+        None,
+        "What is predicted for an image: one class, any number of tags, or a number. By default it is recognised from "
+        "the labels, and labels that can be read in two ways are refused.",
+    )
+    tag_separator: str | None = setting(
+        None, "The text between the tags of one image, in quotes. By default `|`, `;`, a comma or a space is found."
     )
     check_labels: bool = setting(
         True,
-        "Refuse labels that look like measurements, lists of tags, or one class spelt in two ways. With `false`, "
-        "each distinct label is a class.",
+        "Refuse a class or a tag spelt in two ways. With `false` and no `task`, each distinct label is a class.",
     )
     exclude: Globs = setting([], "Globs of files and folders to leave out, as in `.gitignore`.")
     keep_masks: bool = setting(False, "Train on files that look like segmentation masks, which are left out otherwise.")
@@ -94,6 +108,8 @@ class Data(Section):
             if getattr(self, key) and (self.label_pattern or self.labels == "folders"):
                 other = "label_pattern" if self.label_pattern else "labels"
                 refuse(key, f"is for a labels file, and data.{other} says that there is none. Remove one of them.")
+        if self.tag_separator == "":
+            refuse("tag_separator", """is empty. Put it in quotes, as in "|", or '"|"' after --set.""")
         return self
 
     @model_validator(mode="after")
@@ -118,7 +134,7 @@ class Search(Section):
     metric: Metric | None = setting(
         None,
         "The validation metric that ranks epochs and trials. By default `accuracy`, or macro F1 when one class has 3 "
-        "times the images of another.",
+        "times the images of another; `map` (mean average precision) for tags; and `rmse` for numbers.",
     )
     repeats: Count = setting(
         1, "Train each trial with this many seeds, and score it by the mean. All trials use the same seeds.", le=100
@@ -139,6 +155,11 @@ class Search(Section):
         None,
         "A swept key, such as `optimizer.name`, whose values are compared fairly: each gets an equal share of the "
         "trials.",
+    )
+    warm_start: str | None = setting(
+        None,
+        "The folder of an earlier sweep. This one keeps its splits, tries its winner first and learns from its trials.",
+        min_length=1,
     )
     workers: Count | None = setting(
         None,
@@ -287,6 +308,12 @@ class Config(Section):
     @property
     def refits(self) -> bool:
         return bool(self.search.folds) if self.evaluate.refit is None else self.evaluate.refit
+
+    @property
+    def earlier_sweeps(self) -> dict[str, str]:
+        """The address of each sweep that this one builds on, by the key that names it."""
+        addresses = {WARM_START: self.search.warm_start, WEIGHTS: self.model.weights}
+        return {key: address for key, address in addresses.items() if address}
 
     @property
     def recipe(self) -> Recipe:

@@ -1,17 +1,22 @@
 """Reading and writing sweep files."""
 
 import io
+import json
 import re
+import sys
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.representer import SafeRepresenter
 
 from spotsweep.errors import BadInput
+from spotsweep.spec.space import KINDS
 from spotsweep.spec.spec import Spec, Tree
 
 MAX_BYTES = 100_000
@@ -21,9 +26,12 @@ MAX_VALUES = 20_000  # Aliases can make a small file enormous.
 def load(path: Path, overrides: Sequence[str] = ()) -> Spec:
     """Read a sweep file, with `key=value` overrides."""
     with blaming(path):
-        written = {key: value for key, value in _read(path).items() if value is not None}
-        tree = {"name": usable_name(path.stem)} | written
-        return Spec(with_overrides(tree, overrides))
+        return as_spec(_read(path), usable_name(path.stem), overrides)
+
+
+def as_spec(written: Tree, default_name: str, overrides: Sequence[str]) -> Spec:
+    given = {key: value for key, value in written.items() if value is not None}
+    return Spec(with_overrides({"name": default_name} | given, overrides))
 
 
 def with_overrides(tree: Tree, overrides: Sequence[str]) -> Tree:
@@ -37,16 +45,41 @@ def with_overrides(tree: Tree, overrides: Sequence[str]) -> Tree:
     return tree
 
 
+def as_plain(value: Any) -> Any:
+    """Return a value in JSON's types. Paths become text, and NumPy's numbers and arrays become Python's."""
+
+    def convert(other: Any) -> Any:
+        if isinstance(other, PathLike):
+            return fspath(other)
+        if hasattr(other, "tolist"):
+            return other.tolist()
+        raise BadInput(f"A sweep's settings cannot hold a {type(other).__name__}. Use text, numbers, lists and dicts.")
+
+    return json.loads(json.dumps(value, default=convert))
+
+
+def as_assignments(overrides: Mapping[str, Any] | None) -> list[str]:
+    """Return the overrides of a Python call as `--set` takes them."""
+    return [f"{key}={json.dumps(as_plain(value), ensure_ascii=False)}" for key, value in (overrides or {}).items()]
+
+
 def usable_name(text: str) -> str:
     """Turn any text into a valid name for a sweep."""
     name = re.sub(r"[^\w .-]", "_", unicodedata.normalize("NFC", text))
     return name.lstrip(" .-")[:80] or "sweep"
 
 
+class _AxesOnOneLine(SafeRepresenter):
+    def represent_mapping(self, tag: Any, mapping: Any, flow_style: Any = None) -> Any:
+        return super().represent_mapping(tag, mapping, flow_style=any(kind in mapping for kind in KINDS))
+
+
 def dump(tree: Tree) -> str:
     """Return a tree as YAML, with its keys in their own order."""
     yaml = YAML(typ="safe", pure=True)
+    yaml.Representer = _AxesOnOneLine
     yaml.default_flow_style = False
+    yaml.width = sys.maxsize
     yaml.representer.sort_base_mapping_type_on_output = False
     text = io.StringIO()
     yaml.dump(tree, text)

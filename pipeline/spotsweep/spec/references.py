@@ -8,6 +8,9 @@ from spotsweep.errors import BadInput, suggest
 from spotsweep.hashing import digest
 
 BUILT_IN_DATASETS = ("digits", "fashion-mnist", "cifar10")
+# Under a sweep's `files/`: the weights of `model.weights`, and the classes that they had and now get.
+INITIAL_WEIGHTS = "initial/weights.safetensors"
+INITIAL_CLASSES = "initial/classes.json"
 
 
 def is_file_reference(name: str) -> bool:
@@ -24,8 +27,8 @@ def bundle_path(name: str) -> str:
     return f"{digest(path)}/{PurePath(path).name}"
 
 
-def relocated(tree: dict[str, Any]) -> dict[str, Any]:
-    """Return a sweep file whose references to the user's code point at the copies in `files/`."""
+def relocated(tree: dict[str, Any], folder: Path = Path()) -> dict[str, Any]:
+    """Return a sweep file whose references to the user's code point at the copies in a sweep's `folder`."""
 
     def move(node: Any) -> Any:
         if isinstance(node, dict):
@@ -34,10 +37,18 @@ def relocated(tree: dict[str, Any]) -> dict[str, Any]:
             return [move(value) for value in node]
         if isinstance(node, str) and is_file_reference(node):
             function = node.rpartition(":")[2]
-            return f"files/{bundle_path(node)}:{function}"
+            return f"{folder / 'files' / bundle_path(node)}:{function}"
         return node
 
     return tree | {section: move(tree[section]) for section in ("model", "optimizer") if section in tree}
+
+
+def absolute(address: str, base: Path) -> str:
+    """Return a sweep's address in a form that works from any folder. It need not exist."""
+    if address.startswith("s3://"):
+        return address.rstrip("/")
+    path = os.path.realpath(base / Path(address).expanduser())
+    return absolute(address.replace("\\", "/"), base) if "\\" in address and not Path(path).exists() else path
 
 
 def locate(source: str, base: Path) -> str:

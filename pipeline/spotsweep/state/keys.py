@@ -5,7 +5,8 @@ A cloud sweep also has `launches/`, `heartbeats/` and `supervisors/`, which belo
 
 METADATA = "sweep.json"
 MANIFEST = "manifest.json"
-FILES = "files"  # The user's code, and pretrained weights.
+WARM_START = "warm_start.json"
+FILES = "files"  # The user's code, and the weights that training starts from.
 DATA = "data"  # The prepared arrays, where a Ray cluster reads them from.
 LOGS = "logs"
 SCRATCH = ".scratch"
@@ -24,9 +25,12 @@ FINALS = "finals"
 RESULT = "result.json"
 REPORT = "report.html"
 BEST_YAML = "best.yaml"
+NEXT_YAML = "next.yaml"
 TABLE = "table.csv"
+PREDICTIONS = "predictions.csv"
 MODEL = "model"
 MODEL_SETTINGS = f"{MODEL}/model.json"
+MODEL_README = f"{MODEL}/README.md"
 
 # Controlling a run.
 CANCEL = "cancel"  # Every controller and worker stops while it exists.

@@ -13,8 +13,10 @@ from pydantic import ValidationError
 
 from spotsweep import __version__
 from spotsweep.data.dataset import Manifest
+from spotsweep.data.earlier import EarlierSplits
 from spotsweep.errors import BadInput
 from spotsweep.formatting import counted
+from spotsweep.git import GitState
 from spotsweep.scoring.objective import Objective
 from spotsweep.spec.recipe import Recipe
 from spotsweep.spec.resolve import DEFAULTS_VERSION, ResolvedRecipe, resolve
@@ -24,7 +26,9 @@ from spotsweep.state.cancel import is_cancelled, request_cancel
 from spotsweep.state.published import read_result
 from spotsweep.state.records import Final, FinalKind, FinalOutcome, SweepMetadata, Trial
 from spotsweep.state.result import SweepResult
+from spotsweep.state.warm_start import WarmStart
 from spotsweep.store import Store, put_many, read, read_many
+from spotsweep.tasks.registry import task_of
 
 if TYPE_CHECKING:
     from spotsweep.data.prepare import PreparedData
@@ -75,13 +79,21 @@ class Sweep:
         self.store = store
         self.metadata = _read_metadata(store)
         self.spec = Spec(self.metadata.spec)
+        self.task = task_of(self.metadata.data)
         self._lock = threading.Lock()
         summary = json.loads(store.get(keys.TRIALS_SUMMARY) or "{}")
         self._cached_trials = {key: (version, self._parse_trial(record)) for key, (version, record) in summary.items()}
 
     @classmethod
     def begin(
-        cls, store: Store, spec: Spec, data: "PreparedData", code: dict[str, bytes], defaults: int = DEFAULTS_VERSION
+        cls,
+        store: Store,
+        spec: Spec,
+        data: "PreparedData",
+        code: dict[str, bytes],
+        defaults: int = DEFAULTS_VERSION,
+        warm_start: WarmStart | None = None,
+        git: GitState | None = None,
     ) -> Self:
         """Start a sweep, or reopen the same one. `code` holds the user's files."""
         metadata = SweepMetadata(
@@ -91,8 +103,9 @@ class Sweep:
             spec=spec.tree,
             files={name: hashlib.sha256(contents).hexdigest() for name, contents in code.items()},
             data=data.summary,
-            objective=Objective.of(spec.config, data.summary, defaults),
+            objective=task_of(data.summary).objective(spec, defaults),
             defaults=defaults,
+            git=git,
         )
         if holds_sweep(store):
             earlier = cls(store)
@@ -101,6 +114,8 @@ class Sweep:
         else:
             store.put(keys.MANIFEST, data.manifest.model_dump_json().encode())
             save_files(store, code)
+            if warm_start and warm_start.sweeps:
+                store.put(keys.WARM_START, warm_start.model_dump_json().encode())
         store.put(keys.METADATA, metadata.model_dump_json(indent=1).encode())
         return cls(store)
 
@@ -127,6 +142,23 @@ class Sweep:
     def manifest(self) -> Manifest:
         return Manifest.model_validate_json(read(self.store, keys.MANIFEST))
 
+    @cached_property
+    def warm_start(self) -> WarmStart:
+        """What the sweep has taken from earlier ones, which is nothing if its file names none."""
+        if not self.spec.config.earlier_sweeps:
+            return WarmStart()
+        return WarmStart.model_validate_json(read(self.store, keys.WARM_START))
+
+    def is_earlier_winner(self, probe: Trial) -> bool:
+        """Whether this probe is of the backbone that won the sweep of `search.warm_start`."""
+        earlier = self.warm_start.trials
+        return bool(earlier) and earlier[0].settings["model.name"] == probe.recipe.model.name
+
+    @property
+    def all_splits(self) -> EarlierSplits:
+        """The sweep's splits, with those that it took from earlier sweeps."""
+        return self.warm_start.splits.merged(EarlierSplits.of(self.manifest))
+
     def user_code(self) -> dict[str, bytes]:
         """Return the user's files, by their keys."""
         return {keys.file(name): read(self.store, keys.file(name)) for name in self.metadata.files}
@@ -134,11 +166,11 @@ class Sweep:
     @property
     def served_objective(self) -> Objective:
         """The objective with the operating point that is now asked for, which may have changed since the search."""
-        return Objective.of(self.spec.config, self.metadata.data, self.metadata.defaults)
+        return self.task.objective(self.spec, self.metadata.defaults)
 
     def resolve(self, recipe: Recipe) -> ResolvedRecipe:
         """Return the recipe with the defaults that it gets on this sweep's data."""
-        return resolve(recipe, train_images=sum(self.metadata.data.counts["train"]), version=self.metadata.defaults)
+        return resolve(recipe, self.metadata.data.sizes["train"], self.metadata.defaults, self.task.learning_rates)
 
     def _parse_trial(self, record: dict[str, Any]) -> Trial:
         """Parse a trial's record and resolve its recipe, which version 0.2 stored with its defaults left open."""

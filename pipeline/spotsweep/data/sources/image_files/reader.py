@@ -2,12 +2,13 @@
 
 from spotsweep.data.listing import Listing, tidy
 from spotsweep.data.sources.advice import how_to_set
+from spotsweep.data.sources.audits import is_audit
 from spotsweep.data.sources.columns import plain
 from spotsweep.data.sources.files import SourceFiles, matching_glob
 from spotsweep.data.sources.image_files.candidate import Candidate
 from spotsweep.data.sources.image_files.choice import LabelChoice, no_labels
 from spotsweep.data.sources.image_files.masks import Masks, find_masks
-from spotsweep.data.sources.predictions import is_predictions
+from spotsweep.data.sources.predictions import is_predictions, is_scored
 from spotsweep.data.sources.tables.search import table_names
 from spotsweep.data.sources.tables.table import Table
 from spotsweep.data.sources.unsupported import nothing_to_read, unread_images
@@ -38,8 +39,9 @@ def read_image_files(files: SourceFiles, data: Data) -> Listing | None:
 
 
 def _predictions(files: SourceFiles) -> list[str]:
-    """Return the files that `predict` wrote. They are read only if a setting names them."""
-    return [name for name in table_names(files) if is_predictions(files.paths[name])]
+    """Return the files that `predict`, `evaluate` or `audit` wrote. They are read only if a setting names them."""
+    tests = is_predictions, is_scored, is_audit
+    return [name for name in table_names(files) if any(is_ours(files.paths[name]) for is_ours in tests)]
 
 
 def _listing(chosen: Candidate, files: SourceFiles) -> Listing:
@@ -48,9 +50,10 @@ def _listing(chosen: Candidate, files: SourceFiles) -> Listing:
         notes=[*chosen.notes, f"The labels come from {chosen.origin}."],
         settings={key: value for key, value in chosen.settings.items() if not (files.table and key == "labels")},
         label_column=chosen.label_column,
+        flag_columns=chosen.flag_columns,
         first_seen=chosen.first_seen,
     )
-    for name, label, split in chosen.images:
+    for name, label, split in chosen.images + chosen.blank:
         path = files.paths.get(name) or files.root / name  # A table may name a file outside the source.
         listing.add_file(path, name.removeprefix(chosen.base), label, split)
     return listing

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import tarfile
 
 import pytest
 from cfnlint.decode import cfn_yaml
@@ -21,7 +22,7 @@ from spotsweep_aws.s3 import S3Store
 from spotsweep_aws.stack import TEMPLATE, deploy
 from spotsweep_worker import package
 from spotsweep_worker.function import Event
-from support import begin, tiny
+from support import ROOT, begin, tiny
 
 FUNCTION = cfn_yaml.load(TEMPLATE)["Resources"]["Supervisor"]["Properties"]
 PYTHON = os.environ.get("SPOTSWEEP_TEST_LAMBDA_PYTHON", sys.executable)  # `.ci/run` installs Lambda's version.
@@ -39,6 +40,14 @@ class Finder:
 
 sys.meta_path.insert(0, Finder)
 import spotsweep_worker.function
+from spotsweep.state.sweep import Sweep
+from spotsweep.store import FolderStore
+from spotsweep_worker.work import SweepWork
+
+for folder in sys.argv[1:]:
+    work = SweepWork(sweep := Sweep(FolderStore(folder)))
+    print(work.has_unclaimed_tasks(), work.progress(), work.most_tasks_at_once(), sweep.is_probing())
+    sweep.save_summary()
 """
 
 
@@ -46,8 +55,11 @@ def test_the_libraries_are_downloaded_for_the_functions_runtime():
     assert FUNCTION["Runtime"] == f"python{package.FUNCTION_PYTHON}" and "Architectures" not in FUNCTION
 
 
-def test_the_function_imports_only_the_libraries_that_are_packed():
-    subprocess.run([sys.executable, "-c", ONLY_PACKED], check=True)
+def test_the_function_reads_a_sweep_with_only_the_libraries_that_are_packed(tmp_path):
+    with tarfile.open(ROOT / "tests/stored/format-1.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    begin(tmp_path / "new", tiny())
+    subprocess.run([sys.executable, "-c", ONLY_PACKED, "finished", "stopped", "new"], cwd=tmp_path, check=True)
 
 
 @pytest.fixture

@@ -63,6 +63,12 @@ def test_offers_are_ranked_by_the_price_of_the_work_and_the_estimate_warns_of_th
     assert "cloud.max_cost_usd (0.25) will not suffice" in warning
 
 
+def test_spot_only_leaves_no_on_demand_offer(simulate, inputs, large_model):
+    simulation = simulate(Faults())
+    shortlist = Estimate(simulation.aws, inputs_of(inputs.path, "cloud.spot_only=true")).shortlist
+    assert {offer.market for offer in ranked_offers(simulation.aws, simulation.stack, shortlist)} == {"spot"}
+
+
 @pytest.mark.parametrize(("epoch_seconds", "verdict"), [(10, None), (900, "max_cost_usd (0.5) will not suffice")])
 def test_the_first_epoch_shows_whether_the_cap_will_suffice(simulate, epoch_seconds, verdict):
     simulation = simulate(Faults(), budget=Budget(0.5, 50, 1))

@@ -4,7 +4,15 @@ from importlib import import_module
 from typing import Any
 
 # The module of each public name. It is imported on first use, so that the command starts quickly.
-MODULES = {"run": "api", "load": "api", "evaluate": "api", "compare": "api", "Result": "result", "audit": "auditing"}
+MODULES = {
+    "run": "api",
+    "detach": "api",
+    "load": "api",
+    "evaluate": "api",
+    "compare": "api",
+    "Result": "result",
+    "audit": "auditing",
+}
 
 
 def __getattr__(name: str) -> Any:

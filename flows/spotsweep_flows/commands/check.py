@@ -24,7 +24,7 @@ def check(spec: SweepFile, /, *, on: Target = "local", overrides: Overrides = ()
         lines.append(note)
     if warning := task.too_few_images(objective):
         lines.append(warning)
-    lines += backend.check(inputs.config)
+    lines += backend.check(inputs)
     if as_json:
         findings = {
             "task": data.task,

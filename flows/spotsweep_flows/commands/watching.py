@@ -52,6 +52,18 @@ def _print_status(sweep: Sweep, location: SweepLocation) -> None:
         say("\n".join(test_lines(result.winner, result)))
     if spending := location.spending():
         say(cloud_line(spending))
+        _print_outlook(sweep, location, state)
+
+
+def _print_outlook(sweep: Sweep, location: SweepLocation, state: str) -> None:
+    """Say what is to become of a cloud sweep, which may have gone on without any command."""
+    is_controlled_here = has_local_controller(location.store, location.folder)
+    if state in ("running", "stopped"):
+        say("\n".join(location.backend.outlook(sweep, is_controlled_here=is_controlled_here)))
+    result = sweep.result()
+    is_collected = result is not None and result.status == "finished" and len(result.trials) == len(sweep.trials())
+    if state == "finished" and not is_collected and not is_controlled_here:
+        say("Run the same `spotsweep run` again to collect the report and fill MLflow.")
 
 
 def _follow(sweep: Sweep, location: SweepLocation) -> None:
@@ -84,7 +96,7 @@ def _state(sweep: Sweep, location: SweepLocation) -> str:
         return "finished" if has_a_model else "failed"
     if sweep.is_cancelled():
         return "cancelled"
-    if has_local_controller(location.store, location.folder):
+    if has_local_controller(location.store, location.folder) or location.backend.is_supervised(location.store):
         return "running"
     spending = location.spending()
     return "running" if spending and spending.running else "stopped"

@@ -69,8 +69,8 @@ def contend(contender, row, folder):
     if contender not in "SE":
         seconds, output = timed([sys.executable, HERE / "peers.py", contender, row, folder], folder)
         return seconds, float(output.split()[-1])
-    for cache in ("decoded", "prepared", "data"):  # Decoding is part of the work.
-        shutil.rmtree(home("cache", cache))
+    for cache in ("decoded", "prepared", "data", "features"):  # Filling them is part of the work.
+        shutil.rmtree(home("cache", cache), ignore_errors=True)
     (folder / "sweep.yaml").write_text(sweep_file(ROWS[row], "cuda" if "gpu" in row else "cpu", folder))
     eagerly = ["--set", "train.cuda_graph=false", "--set", "search.workers=1"] * (contender == "E")
     seconds, _ = timed([*SPOTSWEEP, "run", "sweep.yaml", "--out", row + contender, *eagerly], folder)

@@ -28,7 +28,7 @@ TEST_IMAGES = 500
 
 
 def spotsweep(folder, source, *settings):
-    """The seconds that it took, with nothing cached but the backbones, and result.json."""
+    """The seconds that it took, and result.json. A second run on a source finds its features cached."""
     began = time.monotonic()
     overrides = [word for setting in settings for word in ("--set", setting)]
     for arguments in (["init", source, "--force", *overrides], ["run", "sweep.yaml", "--out", "out"]):

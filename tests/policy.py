@@ -114,14 +114,17 @@ def denied(aws, stack, who, calls):
     def listed(value):
         return value if isinstance(value, list) else [value]
 
-    def allows(statement, action, resource, context):
+    def applies(statement, action, resource, context):
         conditions = statement.get("Condition", {}).get("StringEquals", {})
+        present = [key for key, is_null in statement.get("Condition", {}).get("Null", {}).items() if is_null == "false"]
         return (
             any(fnmatchcase(action, pattern) for pattern in listed(statement["Action"]))
             and any(fnmatchcase(resource, pattern) for pattern in listed(statement["Resource"]))
             and all(context.get(key) in listed(values) for key, values in conditions.items())
+            and all(key in context for key in present)
         )
 
     policy = statements(aws, stack, who)
     needed = [each for call in calls for each in permissions(aws, stack, *call)]
-    return {each[:2] for each in needed if not any(allows(statement, *each) for statement in policy)}
+    effects = [{statement["Effect"] for statement in policy if applies(statement, *each)} for each in needed]
+    return {each[:2] for each, found in zip(needed, effects, strict=True) if found != {"Allow"}}

@@ -72,6 +72,7 @@ class Invocation:
     @cached_property
     def _context(self) -> LaunchContext:
         context = launch_context(self._sweep, self._aws, self._event.stack, print)
+        context.ledger.load_snapshot()
         if last := self._records.last_check_in("function"):
             context.silences.update(last.silences)
         return context
@@ -135,7 +136,8 @@ class Invocation:
             if supervisor.out_of_budget:
                 self._records.end(RunEnd(reason="budget"))
         is_over = self._sweep.is_cancelled() or not self._sweep.pending()
-        self._sweep.save_summary()  # Otherwise each invocation would read every trial again.
+        self._sweep.save_summary()  # Otherwise each invocation would read every trial, and every launch, again.
+        self._context.ledger.save_snapshot()
         if is_over:
             self._records.end(RunEnd(reason="over"))
         if not self._records.ending() or any(map(self._needs_cleaning_up, self._context.ledger.launches())):

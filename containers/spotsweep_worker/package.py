@@ -21,7 +21,7 @@ Files = dict[str, bytes]  # By their paths in an archive.
 PACKAGES = ("spotsweep", "spotsweep_aws", "spotsweep_worker")
 CONSTRAINTS = Path(__file__).with_name("constraints.txt")
 FUNCTION_PYTHON = "3.13"  # As in the template.
-FUNCTION_LIBRARIES = ("boto3", "numpy", "pydantic", "tenacity")  # Lambda's own boto3 can be many months older.
+FUNCTION_LIBRARIES = ("boto3", "pydantic", "tenacity")  # Lambda's own boto3 can be many months older.
 FUNCTION_SERVICES = ("ec2", "s3", "scheduler", "ssm")  # botocore's models of the others are most of its size.
 
 

@@ -167,9 +167,10 @@ def _zone_parameters(aws: Aws, parameters: dict[str, str]) -> dict[str, str]:
     """Choose the zones that the stack has yet to choose. A region with fewer than three has some repeated."""
     if MORE_ZONES[0] in parameters:
         return {}
-    zones = _best_zones(aws)
+    zones = _gpu_types_by_zone(aws)
     first = parameters["Zones"].split(",") if parameters else list(islice(cycle(zones), 3))
-    others = [zone for zone in zones if zone not in first]
+    # A zone that offers no GPU would add nothing, and may be one that takes no new subnets.
+    others = [zone for zone, gpu_types in zones.items() if gpu_types and zone not in first]
     return {"Zones": ",".join(first)} | dict(zip(MORE_ZONES, others, strict=False))
 
 
@@ -255,13 +256,13 @@ def _first_failure(aws: Aws, name: str) -> str:
     return cause
 
 
-def _best_zones(aws: Aws) -> list[str]:
-    """Return the region's zones, with those first that offer most of the GPU types."""
-    standard = [{"Name": "zone-type", "Values": ["availability-zone"]}]
+def _gpu_types_by_zone(aws: Aws) -> dict[str, int]:
+    """Return how many of the GPU types each of the region's available zones offers, the most first."""
+    standard = [{"Name": "zone-type", "Values": ["availability-zone"]}, {"Name": "state", "Values": ["available"]}]
     described = aws.client("ec2").describe_availability_zones(Filters=standard)["AvailabilityZones"]
     zones = [zone["ZoneName"] for zone in described]
     offered = Counter(zone for _, zone in offerings(aws, GPU_TYPES))
-    return sorted(zones, key=lambda zone: (-offered[zone], zone))
+    return {zone: offered[zone] for zone in sorted(zones, key=lambda zone: (-offered[zone], zone))}
 
 
 def _vpc_of(aws: Aws, subnets: list[str]) -> str:

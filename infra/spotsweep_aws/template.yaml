@@ -366,7 +366,21 @@ Resources:
               - Effect: Allow
                 Action: ["s3:GetObject", "s3:PutObject", "s3:AbortMultipartUpload"]
                 Resource: !Sub ${Bucket.Arn}/sweeps/*
-              - {Effect: Allow, Action: "s3:DeleteObject", Resource: !Sub "${Bucket.Arn}/sweeps/*/checkpoints/*"}
+              - Effect: Allow
+                Action: s3:DeleteObject
+                Resource: [!Sub "${Bucket.Arn}/sweeps/*/checkpoints/*", !Sub "${Bucket.Arn}/sweeps/*/logits/*"]
+              - Effect: Deny  # The controllers launch what these say, and count the money by them.
+                Action: ["s3:PutObject", "s3:DeleteObject"]
+                Resource:
+                  - !Sub ${Bucket.Arn}/sweeps/*/launches/*/answered.json
+                  - !Sub ${Bucket.Arn}/sweeps/*/launches/*/attached.json
+                  - !Sub ${Bucket.Arn}/sweeps/*/launches/*/end.json
+                  - !Sub ${Bucket.Arn}/sweeps/*/launches/*/instance.json
+                  - !Sub ${Bucket.Arn}/sweeps/*/launches/*/order.json
+                  - !Sub ${Bucket.Arn}/sweeps/*/launches/*/released.json
+                  - !Sub ${Bucket.Arn}/sweeps/*/launches/*/stopped.json
+                  - !Sub ${Bucket.Arn}/sweeps/*/launches/*/volume.json
+                  - !Sub ${Bucket.Arn}/sweeps/*/supervisors/*
               - {Effect: Allow, Action: ["kms:Decrypt", "kms:GenerateDataKey"], Resource: !If [NewKey, !GetAtt Key.Arn, !Ref KeptKey]}
               - {Effect: Allow, Action: "ecr:GetAuthorizationToken", Resource: "*"}
               - Effect: Allow
@@ -492,7 +506,12 @@ Resources:
                 Resource: !Sub arn:${AWS::Partition}:ec2:${AWS::Region}:${AWS::AccountId}:*
                 Condition: {StringEquals: {"aws:ResourceTag/spotsweep:stack": !Ref "AWS::StackName"}}
               - Effect: Allow
-                Action: ["scheduler:CreateSchedule", "scheduler:UpdateSchedule", "scheduler:DeleteSchedule"]
+                Action: ["scheduler:CreateSchedule", "scheduler:UpdateSchedule"]
+                Resource:
+                  - !Sub arn:${AWS::Partition}:scheduler:${AWS::Region}:${AWS::AccountId}:schedule/default/${AWS::StackName}.i-*
+                  - !Sub arn:${AWS::Partition}:scheduler:${AWS::Region}:${AWS::AccountId}:schedule/default/${AWS::StackName}.vol-*
+              - Effect: Allow
+                Action: scheduler:DeleteSchedule
                 Resource: !Sub arn:${AWS::Partition}:scheduler:${AWS::Region}:${AWS::AccountId}:schedule/default/${AWS::StackName}.*
               - {Effect: Allow, Action: "iam:PassRole", Resource: [!GetAtt WorkerRole.Arn, !GetAtt SchedulerRole.Arn]}
               - Effect: Allow
@@ -624,7 +643,7 @@ Resources:
               StringEquals:
                 token.actions.githubusercontent.com:aud: sts.amazonaws.com
                 token.actions.githubusercontent.com:sub: !Ref RunSubject
-  # It launches nothing. It cannot change IAM either, or it could make itself an administrator:
+  # It starts builds, but no instance. It cannot change IAM, or it could make itself an administrator:
   # an update that touches a role, a policy or the network must be deployed by one.
   DeployRole:
     Type: AWS::IAM::Role
@@ -672,6 +691,12 @@ Resources:
               - Effect: Allow
                 Action: ["codebuild:BatchGetBuilds", "codebuild:ListBuildsForProject", "codebuild:StartBuild"]
                 Resource: !Sub arn:${AWS::Partition}:codebuild:${AWS::Region}:${AWS::AccountId}:project/${AWS::StackName}-builder
+              - Effect: Deny
+                Action: codebuild:StartBuild
+                Resource: "*"
+                Condition:
+                  "Null": {"codebuild:environment.computeType": "false"}
+                  StringNotEquals: {"codebuild:environment.computeType": BUILD_GENERAL1_MEDIUM}
               - {Effect: Allow, Action: "logs:GetLogEvents", Resource: !GetAtt Logs.Arn}
               - {Effect: Allow, Action: ["kms:Decrypt", "kms:DescribeKey", "kms:GenerateDataKey"], Resource: !If [NewKey, !GetAtt Key.Arn, !Ref KeptKey]}
               - Effect: Allow

@@ -30,7 +30,7 @@ LAMBDAS_BOTO3 = "boto3==1.34.145"  # It knows nothing of S3's conditional writes
 ONLY_PACKED = """
 import sys
 
-PACKED = "annotated_types boto3 botocore dateutil jmespath numpy pydantic pydantic_core s3transfer six tenacity urllib3"
+PACKED = "annotated_types boto3 botocore dateutil jmespath pydantic pydantic_core s3transfer six tenacity urllib3"
 
 class Finder:
     def find_spec(name, path, target):
@@ -106,4 +106,4 @@ def test_the_package_launches_an_instance_and_gives_it_its_volume(aws, tmp_path)
     assert launch.attached and "docker run" in launch.order.request["UserData"]
     assert records.last_check_in("function").error == ""
     sizes = [aws.client("s3").head_object(Bucket=store.bucket, Key=key)["ContentLength"] for key in packages]
-    assert sizes[0] < 3 * 10**7 and sizes[1] < 10**6
+    assert sizes[0] < 10**7 and sizes[1] < 10**6

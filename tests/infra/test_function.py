@@ -9,11 +9,13 @@ from policy import denied
 from simulation import Faults, boot, launches
 from spotsweep_aws.ec2 import reaper
 from spotsweep_aws.ec2.budget import Budget, cost
-from spotsweep_aws.ec2.ledger import End, Ledger
+from spotsweep_aws.ec2.ledger import End, Launch, Ledger, fact_key
 from spotsweep_aws.ec2.runs import RunRecords
 from spotsweep_aws.rehearsal.strict import refuse
+from spotsweep_flows.backends.ec2_fleet import release_all
 from spotsweep_flows.backends.ec2_function import describe_supervision
 from spotsweep_flows.controller.supervise import control, detach
+from spotsweep_worker.work import launch_context
 
 
 def supervision(simulation):
@@ -89,7 +91,7 @@ def test_it_does_not_replace_the_instance_that_ctrl_c_has_ended(simulate):
 
 def test_a_later_run_takes_its_place_with_the_new_cap(simulate):
     simulation = simulate(Faults(), trials=99)
-    simulation.supervisors()
+    boot(simulation)
     simulation.budget = Budget(0.2, 5, 1)
     assert simulation.leave_to_function().reason == "budget"
     assert simulation.bill() <= 0.2 and "cloud.max_cost_usd" in supervision(simulation)
@@ -109,6 +111,64 @@ def test_detaching_waits_for_a_worker_and_for_a_step_of_the_function(simulate, w
         assert "UnauthorizedOperation" in capsys.readouterr().err
         control(sweep, fleet, fleet.run_task, check=lambda: None)
     assert (simulation.pending(), len(simulation.instances()), simulation.leftovers()) == ([], 1, [])
+
+
+def test_a_function_that_gives_up_during_the_handover_is_not_left_alone(simulate):
+    simulation = simulate(Faults(function_errors={"RunInstances": "UnauthorizedOperation"}, notice=1), trials=9)
+    sweep, fleet = simulation.start_fleet()
+    hand_over = fleet.hand_over
+
+    def reclaimed_meanwhile():
+        next(iter(simulation.world.machines.values()))._reclaim_at = simulation.now
+        return hand_over()
+
+    fleet.hand_over = reclaimed_meanwhile
+    assert not detach(sweep, fleet, fleet.run_task, check=lambda: None)
+
+
+def test_a_run_that_lifts_a_cancel_does_not_revive_the_earlier_runs_function(simulate):
+    simulation = simulate(Faults(shutdown=360), trials=20, poll=10)
+    sweep, fleet = simulation.start_fleet()
+    assert detach(sweep, fleet, fleet.run_task, check=lambda: None)
+    simulation.cancel()
+    release_all(launch_context(simulation.sweep, simulation.aws, simulation.stack, print))
+    simulation.start_fleet()[1].stop()  # As Ctrl-C during the push does.
+    simulation.wait_for_function()
+    assert (len(simulation.instances()), simulation.leftovers()) == (1, [])
+
+
+def test_ctrl_c_that_cannot_reach_aws_says_that_the_function_goes_on(simulate, capsys):
+    simulation = simulate(Faults())
+    _, fleet = simulation.start_fleet()
+    for preparation in fleet.preparations().values():
+        preparation()
+    simulation.controller_store.create = lambda *_: refuse("ExpiredToken")
+    fleet.stop()
+    assert "function goes on with the sweep" in capsys.readouterr().err
+
+
+def test_an_invocation_does_not_read_the_earlier_launches_again(simulate):
+    simulation = simulate(Faults(), trials=9)
+    boot(simulation)
+    while not simulation.store.get("supervisors/ledger.json"):
+        simulation.tick()
+    read, get = [], simulation.controller_store.get
+    simulation.controller_store.get = lambda key: read.append(key) or get(key)
+    assert simulation.wait_for_function().reason == "over" and fact_key(0, "order") not in read
+
+
+def test_an_instance_can_write_only_its_own_facts_and_can_prune_logits(simulate):
+    simulation = simulate(Faults())
+
+    def is_allowed(operation, key):
+        request = {"Bucket": simulation.stack.outputs["Bucket"], "Key": f"sweeps/name/id/{key}"}
+        return not denied(simulation.plain, simulation.stack, "worker", [("s3", operation, request)])
+
+    facts = Launch.model_fields.keys() - {"number"}
+    assert {fact for fact in facts if is_allowed("PutObject", fact_key(0, fact))} == {"booted", "exit"}
+    assert is_allowed("DeleteObject", "logits/00001.safetensors") and not is_allowed(
+        "PutObject", "supervisors/run.json"
+    )
 
 
 def test_a_stack_of_the_earlier_version_runs_sweeps_without_it_and_says_how_to_get_it(simulate, capsys):

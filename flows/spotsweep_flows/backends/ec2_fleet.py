@@ -17,7 +17,7 @@ from spotsweep_aws.secrets import delete_secret, put_secret
 from spotsweep_aws.stack import Stack
 from spotsweep_flows.access.accounts import Account
 from spotsweep_flows.backends.base import Steps
-from spotsweep_flows.backends.ec2_function import Function, retire_function
+from spotsweep_flows.backends.ec2_function import Function, is_function_alive, retire_function
 from spotsweep_flows.backends.ec2_setup import Setup
 from spotsweep_flows.ui.console import say, warn
 from spotsweep_worker.work import launch_context
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from spotsweep_flows.inputs import Inputs
 
 STOP_SECONDS = 2.5  # Time for a worker to save a checkpoint when its instance is terminated.
+GOES_ON = "The stack's function goes on with the sweep, within its limits. `spotsweep cancel` stops it."
 
 
 class Ec2Fleet:
@@ -168,9 +169,16 @@ class Ec2Fleet:
             self._stopping.set()
 
     def _end_run(self, end: RunEnd) -> None:
-        if self._function and not self._has_left:
-            with suppress(Exception):  # There may be another error to report, and the function stops by itself.
+        if self._has_left:
+            return
+        try:
+            if self._function:
                 self._function.end(end)
+            elif end.reason == "stopped" and is_function_alive(self._sweep.store, self._aws.timing, since=0):
+                warn(f"An earlier run is still under way. {GOES_ON}")
+        except Exception:  # There may be another error to report, and the function keeps to the limits.
+            if self._function and self._function.is_scheduled and not self._function.has_ended:
+                warn(f"AWS could not be told to stop. {GOES_ON}")
 
     def is_out_of_budget(self) -> bool:
         return self._is_out_of_budget
@@ -196,6 +204,8 @@ def _terminate(supervisor: InstanceSupervisor, timing: Timing) -> None:
 def release_all(context: LaunchContext) -> None:
     """Wait until a cancelled sweep's instances have ended, unless a new run resumes it meanwhile."""
     records = RunRecords.latest(context.ledger.folder)
+    if records and context.work.is_cancelled():  # Its function must not go on when a later run lifts the cancel.
+        records.end(RunEnd(reason="over"))
     supervisors = [InstanceSupervisor(context, slot, None) for slot in context.ledger.slots_in_use()]
     while True:
         supervisors = [supervisor for supervisor in supervisors if not supervisor.step()]

@@ -3,6 +3,8 @@
 import socket
 from datetime import UTC, datetime
 
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_fixed
+
 from spotsweep.errors import first_line
 from spotsweep.formatting import duration
 from spotsweep.store import Store
@@ -10,12 +12,14 @@ from spotsweep_aws.account import Timing
 from spotsweep_aws.ec2.context import LaunchContext
 from spotsweep_aws.ec2.launch_request import LaunchPlan
 from spotsweep_aws.ec2.runs import CheckIn, Run, RunEnd, RunRecords
+from spotsweep_aws.errors import is_new_role
 from spotsweep_aws.schedules import delete_schedule, put_schedule
 from spotsweep_flows.access.accounts import Account
 from spotsweep_flows.ui.console import warn
 from spotsweep_worker.function import Event
 
 LONGEST_SECONDS = 14 * 86400  # The bucket keeps the function's code for at least a day more.
+ROLE_RETRY_SECONDS = 5
 WITHOUT_FUNCTION = "While this computer is away, nobody replaces a reclaimed instance."
 ENDINGS = {
     "over": "Its last run has ended.",
@@ -33,7 +37,7 @@ class Function:
         self._aws = context.aws
         self._timing = context.aws.timing
         self._checked_in_at = 0.0
-        self._has_ended = False
+        self.has_ended = False
         self.is_scheduled = False
         run = Run(began=self._timing.now(), host=socket.gethostname(), estimate=estimate)
         self._records = RunRecords.begin(context.ledger.folder, run)
@@ -64,7 +68,15 @@ class Function:
         # The limit on hours leaves out the waits for capacity. The end date only matters if the function is broken.
         seconds = 2 * 3600 * plan.budget.hours + self._timing.capacity + self._timing.volume_linger
         end = datetime.fromtimestamp(self._timing.now() + min(seconds, LONGEST_SECONDS), UTC)
-        put_schedule(self._aws, context.stack, run.name, target, ScheduleExpression="rate(1 minute)", EndDate=end)
+        retrying = Retrying(
+            retry=retry_if_exception(is_new_role),  # Just after the first `deploy`, Scheduler may not know its role.
+            stop=stop_after_attempt(int(self._timing.propagation // ROLE_RETRY_SECONDS) + 1),
+            wait=wait_fixed(ROLE_RETRY_SECONDS),
+            sleep=self._timing.sleep,
+            reraise=True,
+        )
+        when = {"ScheduleExpression": "rate(1 minute)", "EndDate": end}
+        retrying(put_schedule, self._aws, context.stack, run.name, target, **when)
 
     def check_in(self) -> None:
         """Show that this computer supervises, so that the function stands by. Call this at each step."""
@@ -82,6 +94,9 @@ class Function:
         problem = f"it did not answer within {duration(timing.handover)}. Its log is in CloudWatch."
         while timing.now() < began + timing.handover:
             last = self._records.last_check_in("function")
+            if (ending := self._records.ending()) and ending.reason != "over":
+                problem = f"{ENDINGS[ending.reason]} {ending.message}"
+                break
             if last and last.is_supervising and not last.error:
                 return True
             if last and last.error:
@@ -92,9 +107,9 @@ class Function:
 
     def end(self, end: RunEnd) -> None:
         """Tell the function to launch nothing more. Only the first reason counts."""
-        if not self._has_ended:
+        if not self.has_ended:
             self._records.end(end)
-            self._has_ended = True
+            self.has_ended = True
             retire_function(self._context, self._records.run)
 
 

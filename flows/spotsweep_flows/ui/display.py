@@ -10,7 +10,6 @@ from spotsweep.spec.spec import Spec
 from spotsweep.state.records import Trial
 from spotsweep.state.result import ScoresWithoutLeaks, Spending, SweepResult, Winner
 from spotsweep.state.sweep import Sweep
-from spotsweep.tasks.registry import TASKS, task_of
 from spotsweep_flows.ui.console import say, show, table
 
 MAX_CLASSES_SHOWN = 30
@@ -24,6 +23,8 @@ ENDINGS = {
 
 
 def describe_data(data: DataSummary, *, by_class: bool = False) -> None:
+    from spotsweep.tasks.registry import task_of  # It needs NumPy, which `status` does without.
+
     totals = ", ".join(f"{size:,} {split}" for split, size in data.sizes.items())
     kind = "grey" if data.channels == 1 else "colour"
     say(f"{task_of(data).describe()}; {totals} images at {data.size[0]}x{data.size[1]}, {kind}.")
@@ -101,6 +102,8 @@ def seconds_left(sweep: Sweep, trials: dict[int, Trial]) -> float | None:
 
 
 def _test_scores(winner: Winner | ScoresWithoutLeaks, result: SweepResult) -> str:
+    from spotsweep.tasks.registry import TASKS
+
     scores = []
     for name in dict.fromkeys([*TASKS[result.task].headline, result.metric]):
         if winner.test.get(name) is not None and None not in winner.intervals.get(name, [None]):

@@ -74,6 +74,13 @@ def allowance(budget: Budget, launches: list[Launch], price: float, volume_price
     return min(affordable, 3600 * budget.hours - running_seconds(launches, now)) - 2 * timing.shutdown
 
 
+def may_exceed(budget: Budget, launches: list[Launch], now: float) -> bool:
+    """Whether the launches would pass a limit if each ran to its deadline, as they may once a limit is lowered."""
+    dollars = sum(cost(launch, now, worst=True) for launch in launches)
+    last_deadline = max(launch.order.deadline for launch in launches)
+    return dollars > budget.dollars or running_seconds(launches, last_deadline) > 3600 * budget.hours
+
+
 def spending(launches: list[Launch], now: float) -> dict[str, Any]:
     """Summarise a sweep's launches and what they have cost so far."""
     return {

@@ -11,6 +11,8 @@ from pydantic import BaseModel, Field
 
 from spotsweep_aws.ec2.offers import Offer
 
+SNAPSHOT = "supervisors/ledger.json"
+
 Reason = Literal["refused", "drained", "deadline", "reclaimed", "stopped", "lost", "crashed", "failed"]
 
 
@@ -115,6 +117,7 @@ class Ledger:
     def __init__(self, folder: LedgerStore) -> None:
         self.folder = folder
         self._facts: dict[str, Any] = {}
+        self._facts_in_snapshot = 0
         self._lock = threading.Lock()
 
     def launches(self) -> list[Launch]:
@@ -127,6 +130,16 @@ class Ledger:
                 _, number, fact = key.removesuffix(".json").split("/")
                 facts[int(number)][fact] = value
         return [Launch(number=number, **facts[number]) for number in sorted(facts)]
+
+    def load_snapshot(self) -> None:
+        """Take the facts that were known earlier from one object, to spare a new process a request for each."""
+        self._facts |= json.loads(self.folder.get(SNAPSHOT) or b"{}")
+        self._facts_in_snapshot = len(self._facts)
+
+    def save_snapshot(self) -> None:
+        if len(self._facts) > self._facts_in_snapshot:
+            self.folder.put(SNAPSHOT, json.dumps(self._facts).encode())
+            self._facts_in_snapshot = len(self._facts)
 
     def slots_in_use(self, *, volumes: bool = True) -> set[int]:
         """Return the slots that may still have an instance or, with `volumes`, a volume."""

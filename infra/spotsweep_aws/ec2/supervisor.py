@@ -7,6 +7,7 @@ a second controller can take one at the same time.
 from typing import Any, NoReturn
 
 from spotsweep_aws.ec2 import deadman
+from spotsweep_aws.ec2.budget import may_exceed
 from spotsweep_aws.ec2.context import LaunchContext
 from spotsweep_aws.ec2.health import find_hang, had_time_to_work, infer_end, stalled_launches
 from spotsweep_aws.ec2.launch_request import LaunchPlan
@@ -178,7 +179,7 @@ class InstanceSupervisor:
     def _cause_to_terminate(self, launch: Launch, state: str, is_ending: bool) -> tuple[Reason, str] | None:
         timing = self._timing
         now = timing.now()
-        if is_ending or launch.stopped:
+        if is_ending or launch.stopped or self._outlasts_new_limits(launch):
             return "stopped", ""
         if now > launch.order.deadline + timing.shutdown:
             return "deadline", ""
@@ -189,6 +190,13 @@ class InstanceSupervisor:
         if launch.booted and (hang := find_hang(self._context, launch)):
             return "crashed", hang
         return None
+
+    def _outlasts_new_limits(self, launch: Launch) -> bool:
+        """Whether an earlier run gave the instance a deadline that this run's limits do not allow."""
+        plan = self._launcher.plan
+        if not plan or launch.number >= plan.first_launch:
+            return False
+        return may_exceed(plan.budget, self._ledger.launches(), self._timing.now())
 
     def _provide_volume(self, launch: Launch, earlier: list[Launch], state: str) -> None:
         """Attach the instance's volume once its termination is scheduled, and then release the earlier ones."""

@@ -88,14 +88,14 @@ class Volumes:
     def _to_take_over(self, earlier: list[Launch]) -> dict[str, Any]:
         """Describe the slot's last volume if it is free, or worth waiting for. Otherwise the result is empty.
 
-        A worker that has reported its exit has also saved its checkpoints to S3.
+        A worker that has reported its exit has also saved its checkpoints to S3, unless it crashed.
         """
         chosen = [launch.volume.id for launch in earlier if launch.volume]
         if not chosen:
             return {}
         volume = self._existing().get(chosen[-1], {})
         workers = _workers_on(chosen[-1], earlier)
-        has_newest_checkpoints = bool(workers) and not workers[-1].exit
+        has_newest_checkpoints = any(not last.exit or last.exit.reason == "crashed" for last in workers[-1:])
         return volume if volume.get("State") == "available" or has_newest_checkpoints else {}
 
     def _choose(self, launch: Launch, earlier: list[Launch]) -> Volume | None:

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from tempfile import TemporaryDirectory
 
-from spotsweep.data.sources.predictions import SCORED_OPENING
 from spotsweep.errors import BadInput
 from spotsweep.state import keys
 from spotsweep.state.result import ServedModel, SweepResult
@@ -21,7 +20,7 @@ NETWORK = re.compile(rf"{keys.MODEL}/\d+\.(onnx|safetensors)")
 # Users may have files of their own under these keys. Ours are known by how they begin.
 OPENINGS = {
     keys.NEXT_YAML: b"# Written with the sweep's report",
-    keys.PREDICTIONS: SCORED_OPENING,
+    keys.PREDICTIONS: b"path,split,label,predicted,",
     keys.MODEL_README: b"# A spotsweep model",
 }
 DOCUMENTS = (keys.BEST_YAML, keys.REPORT, keys.TABLE, *OPENINGS)

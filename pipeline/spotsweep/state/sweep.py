@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import ValidationError
 
 from spotsweep import __version__
-from spotsweep.data.dataset import Manifest
+from spotsweep.data.dataset import DataSummary, Manifest
 from spotsweep.data.earlier import EarlierSplits
 from spotsweep.errors import BadInput
 from spotsweep.formatting import counted
@@ -28,10 +28,10 @@ from spotsweep.state.records import Final, FinalKind, FinalOutcome, SweepMetadat
 from spotsweep.state.result import SweepResult
 from spotsweep.state.warm_start import WarmStart
 from spotsweep.store import Store, put_many, read, read_many
-from spotsweep.tasks.registry import task_of
 
 if TYPE_CHECKING:
     from spotsweep.data.prepare import PreparedData
+    from spotsweep.tasks.base import Task
 
 RETRAIN_SEEDS = 3
 MAX_ARCHITECTURES = 8  # The best ones get their size and speed measured.
@@ -60,6 +60,12 @@ def _read_metadata(store: Store) -> SweepMetadata:
     raise BadInput(f"{store.url}/{keys.METADATA} is damaged, or spotsweep did not write it.")
 
 
+def _task_of(data: DataSummary) -> "Task":
+    from spotsweep.tasks.registry import task_of  # It needs NumPy, which `status` and the AWS function do without.
+
+    return task_of(data)
+
+
 def _next_probe_task(numbers: list[int], trials: dict[int, Trial]) -> dict[str, int | Final]:
     """Probes run one at a time, with the whole machine. All are screened first, and then the best go first."""
     losses = {}
@@ -79,7 +85,6 @@ class Sweep:
         self.store = store
         self.metadata = _read_metadata(store)
         self.spec = Spec(self.metadata.spec)
-        self.task = task_of(self.metadata.data)
         self._lock = threading.Lock()
         summary = json.loads(store.get(keys.TRIALS_SUMMARY) or "{}")
         self._cached_trials = {key: (version, self._parse_trial(record)) for key, (version, record) in summary.items()}
@@ -103,7 +108,7 @@ class Sweep:
             spec=spec.tree,
             files={name: hashlib.sha256(contents).hexdigest() for name, contents in code.items()},
             data=data.summary,
-            objective=task_of(data.summary).objective(spec, defaults),
+            objective=_task_of(data.summary).objective(spec, defaults),
             defaults=defaults,
             git=git,
         )
@@ -137,6 +142,10 @@ class Sweep:
         begun = max(self.trials(), default=-1) + 1
         if begun > len(spec.plan):
             raise BadInput(f"search.trials: {begun} trials have begun in {self.store.url}. Ask for at least as many.")
+
+    @cached_property
+    def task(self) -> "Task":
+        return _task_of(self.metadata.data)
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -174,7 +183,9 @@ class Sweep:
 
     def _parse_trial(self, record: dict[str, Any]) -> Trial:
         """Parse a trial's record and resolve its recipe, which version 0.2 stored with its defaults left open."""
-        recipe = self.resolve(Recipe.model_validate(record["recipe"]))
+        recipe = resolve(
+            Recipe.model_validate(record["recipe"]), self.metadata.data.sizes["train"], self.metadata.defaults
+        )
         return Trial.model_validate(record | {"recipe": recipe})
 
     def trials(self) -> dict[int, Trial]:
@@ -211,7 +222,10 @@ class Sweep:
         for key in self.store.list(keys.LOGITS):
             trial = trials.get(int(PurePath(key).stem))
             if trial and trial.state != "running" and trial not in leaders:
-                self.store.delete(key)
+                try:
+                    self.store.delete(key)
+                except Exception:  # It only saves space, and the workers of an older AWS stack may not.
+                    return
 
     def unfinished(self, trials: dict[int, Trial]) -> list[int]:
         """Return the numbers of the planned trials that have not ended."""

@@ -97,6 +97,17 @@ def test_a_later_run_takes_its_place_with_the_new_cap(simulate):
     assert simulation.bill() <= 0.2 and "cloud.max_cost_usd" in supervision(simulation)
 
 
+def test_a_later_run_with_the_same_limits_ends_no_instance(simulate):
+    simulation = simulate(Faults(), budget=Budget(10, 5, 4), trials=12)
+    supervisors = simulation.supervisors()
+    while len(simulation.world.machines) < 4:
+        for supervisor in supervisors:
+            supervisor.step()
+        simulation.tick()
+    assert simulation.control() == "finished"
+    assert [launch.end.reason for launch in launches(simulation)] == ["drained"] * 4
+
+
 @pytest.mark.parametrize("works", [True, False])
 def test_detaching_waits_for_a_worker_and_for_a_step_of_the_function(simulate, works, capsys):
     simulation = simulate(Faults(function_errors={} if works else {"DescribeInstances": "UnauthorizedOperation"}))

@@ -128,7 +128,7 @@ def test_deploying_again_changes_nothing_and_two_stacks_share_nothing(moto):
     assert deploy(moto, "other", {}, {}) == (second, False)
     assert [key for key in first.outputs if first.outputs[key] == second.outputs[key]] == ["Revision"]
     subnets = list(moto.each("ec2", "describe_subnets", "Subnets", SubnetIds=first.outputs["Subnets"].split(",")))
-    assert len({subnet["AvailabilityZone"] for subnet in subnets}) == 6
+    assert len({subnet["AvailabilityZone"] for subnet in subnets}) == 5  # The sixth has no GPU.
     own, _ = deploy(moto, "own", {"SubnetIds": subnets[0]["SubnetId"]}, {})
     assert (own.outputs["Subnets"], own.parameters["VpcId"]) == (subnets[0]["SubnetId"], subnets[0]["VpcId"])
     with pytest.raises(BadSetup, match="spotsweep deploy --stack missing"):
@@ -175,7 +175,7 @@ def test_deploy_finishes_a_failed_rollback_and_adds_zones_after_those_of_an_earl
     assert deploy(aws, stack.name, {}, {})[1]
     earlier = {"Zones": "us-east-1f,us-east-1a,us-east-1c"}
     zones = _new_parameters(aws, stack.name, replace(stack, parameters=earlier), {})
-    assert zones.pop("Zones") == earlier["Zones"] and sorted(zone[-1] for zone in zones.values()) == ["b", "d", "e"]
+    assert zones.pop("Zones") == earlier["Zones"] and sorted(zone[-1] for zone in zones.values()) == ["b", "d"]
 
 
 def test_ci_previews_an_update_and_leaves_one_that_changes_iam_to_an_administrator(account):

@@ -13,6 +13,7 @@ from spotsweep.data import prepare as preparing
 from spotsweep.data.decode import Unreadable, decode, deep_pixels
 from spotsweep.data.sources import arrays
 from spotsweep.data.sources.detect import read_source
+from spotsweep.scoring.rules import load_rule
 from spotsweep.serving.classifier import Classifier
 from spotsweep.spec.config import Data
 from support import concluded, prepared, tiny
@@ -83,7 +84,7 @@ def test_the_served_model_scales_as_training_did(tmp_path):
     source = write_scans(tmp_path / "scans", scans())
     concluded(tmp_path / "out", tiny(data={"source": str(source)}, optimizer={}, train={"epochs": 1}))
     assert json.loads((tmp_path / "out" / "model" / "model.json").read_text())["format"] == 2
-    served = Classifier(tmp_path / "out" / "model", runpy.run_path(inspect.getfile(decode))["decode_as"])
+    served = Classifier(tmp_path / "out" / "model", runpy.run_path(inspect.getfile(decode))["decode_as"], load_rule)
     data = prepared(source)
     assert (
         served.pixels((source / data.manifest.names[0]).read_bytes()) == data.dataset.array("images", "train")[0]

@@ -7,13 +7,13 @@ import pytest
 from safetensors.numpy import load_file
 from sklearn import metrics as reference
 from sklearn.datasets import load_digits
-from spotsweep.scoring.decision import fit_calibration
 
 from spotsweep.data.dataset import Manifest
 from spotsweep.data.folds import assign_folds, check_folds
 from spotsweep.errors import BadInput
 from spotsweep.evaluation.outputs import save_outputs
 from spotsweep.state.claims import Claims
+from spotsweep.tasks.classification.calibration import fit_calibration
 from spotsweep.worker.runner import TrialRunner
 from support import begin, concluded, tiny, work
 

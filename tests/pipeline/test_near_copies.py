@@ -8,8 +8,8 @@ from PIL import Image, ImageEnhance
 from spotsweep.data import prepare as preparing
 from spotsweep.data.listing import Item, Listing
 from spotsweep.data.prepare import prepare
-from spotsweep.evaluation.scored_images import groups_matter
 from spotsweep.hashing import image_hash
+from spotsweep.scoring.intervals import groups_matter
 from spotsweep.spec.config import Data
 from spotsweep.state.result import SweepResult
 from spotsweep_flows.ui.display import summary
@@ -179,7 +179,7 @@ def test_a_sweep_that_began_without_groups_keeps_its_rows(monkeypatch):
 @pytest.mark.parametrize(("pairs", "resamples"), [(5, False), (100, True)])
 def test_a_handful_of_groups_needs_no_bootstrap(pairs, resamples):
     groups = np.concatenate([np.arange(2 * pairs) // 2, np.arange(2 * pairs, 1000)])
-    assert groups_matter(groups, np.arange(1000) // 500) == resamples
+    assert groups_matter(groups) == resamples
 
 
 def test_the_test_score_is_also_given_without_the_leaks(tmp_path):

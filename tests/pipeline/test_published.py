@@ -39,7 +39,7 @@ def saved(sweep, stopped="budget"):
 
 
 def model_in(files):
-    return {key: data for key, data in files.items() if key.startswith("model/") and "safetensors" not in key}
+    return {key: data for key, data in files.items() if key.startswith("model/") and key.endswith((".json", ".onnx"))}
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,8 @@ def test_a_finished_model_outlasts_an_extension_that_is_cancelled(sweep, first, 
     result, files = saved(sweep)
     assert (result.status, len(result.trials)) == ("cancelled", 3)
     assert result.best == first[0].best.model_copy(update={"overtaken_by": 2})
-    assert files | {"report.html": b""} == first[1] | {"report.html": b""}
+    of_the_search = {"report.html": b"", "next.yaml": b""}
+    assert files | of_the_search == first[1] | of_the_search
     assert b"Winner: trial 0" in files["report.html"] and b"<b>Trial 2</b> has since" in files["report.html"]
     assert spotsweep_flows.load(sweep.store.root).classifier.settings == first[0].model.settings
 
@@ -132,7 +133,9 @@ def test_a_copy_loses_the_members_that_a_bag_has_lost_and_keeps_the_users_files(
     for name in ("model/notes.txt", "table.csv"):
         copy.put(name, b"mine")
     _, files = save_outputs(begin(sweep.store.root, tree(3, None)), None, copy)
-    assert set(copy.list("model")) == {"model/0.onnx", "model/0.safetensors", "model/model.json", "model/notes.txt"}
+    assert set(copy.list("model")) == {
+        f"model/{name}" for name in ("0.onnx", "0.safetensors", "model.json", "README.md", "notes.txt")
+    }
     assert stored_files(copy) == stored_files(sweep.store) | {"table.csv": b"mine"} == files | {"table.csv": b"mine"}
 
 

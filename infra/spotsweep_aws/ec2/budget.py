@@ -9,6 +9,7 @@ from spotsweep_aws.ec2.ledger import Launch
 GIB_PRICE = 0.16 / 730  # Dollars an hour for gp3: twice the US price, which covers the dearest region.
 ADDRESS_PRICE = 0.005  # Dollars an hour for a public IPv4 address.
 SHORTEST_BILL = 60  # Seconds.
+ROUNDING = 0.001  # Dollars. Launches reserve the whole budget, so their sum can pass it by a rounding error.
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def may_exceed(budget: Budget, launches: list[Launch], now: float) -> bool:
     """Whether the launches would pass a limit if each ran to its deadline, as they may once a limit is lowered."""
     dollars = sum(cost(launch, now, worst=True) for launch in launches)
     last_deadline = max(launch.order.deadline for launch in launches)
-    return dollars > budget.dollars or running_seconds(launches, last_deadline) > 3600 * budget.hours
+    return dollars > budget.dollars + ROUNDING or running_seconds(launches, last_deadline) > 3600 * budget.hours
 
 
 def spending(launches: list[Launch], now: float) -> dict[str, Any]:

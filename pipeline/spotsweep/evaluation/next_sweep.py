@@ -55,7 +55,8 @@ def next_sweep(spec: Spec, winner: Trial, remedies: dict[str, Any], folder: Path
             section, leaf = key.split(".")
             changed = with_changes(tree, {section: {leaf: {"choice": [settings[key], value]}}})
             take_first_valid(iter([(changed, f"{key}: {brief(value)} is tried beside {brief(settings[key])}.")]))
-    return NextSweep(HEADER + dump(relocated(tree, folder)), changes)
+    in_order = {section: tree[section] for section in Config.model_fields if section in tree}
+    return NextSweep(HEADER + dump(relocated(in_order, folder)), changes)
 
 
 def _warm_started(spec: Spec, folder: Path) -> Tree:
@@ -73,7 +74,7 @@ def _warm_started(spec: Spec, folder: Path) -> Tree:
             "model_name": config.mlflow.model_name or config.name,
         },
     }
-    tree = {"name": None} | with_changes(tree, changes)
+    tree = with_changes(tree, changes)
     if spec.backbones and not config.search.fine_tune:  # That was for want of a GPU, which the next run may have.
         tree["search"].pop("fine_tune")
     return tree

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from spotsweep.errors import BadInput
+from spotsweep.formatting import counted
 from spotsweep.serving.classifier import Classifier
 from spotsweep.serving.inputs import Failures, ImageInput, as_inputs, refuse_none
 from spotsweep.serving.predict import load_classifier, predict_each
@@ -48,7 +49,8 @@ class Result:
         winner = self._result.winner
         score = winner.test.get(self._result.metric) if winner else None
         tested = "" if score is None else f", test {self._result.metric} {score:.4g}"
-        return f"<Result of {self._address}: {self._result.status}, {len(self._result.trials)} trials{tested}>"
+        trials = counted(len(self._result.trials), "trial")
+        return f"<Result of {self._address}: {self._result.status}, {trials}{tested}>"
 
     @cached_property
     def data(self) -> dict[str, Any]:

@@ -155,6 +155,7 @@ def test_a_range_whose_edge_won_is_widened_as_far_as_the_setting_allows(key, axi
     spec = Spec({"data": {"source": "digits"}, section: {leaf: axis}})
     following = next_sweep(spec, trial({key: won}), {}, Path("/runs/a"))
     assert parse_yaml(following.text)[section][leaf] == widened
+    assert not Spec(parse_yaml(following.text)).is_minimal and parse_yaml(following.text)["model"]["name"] == "cnn"
     assert len(following.changes) == (axis != widened)
 
 

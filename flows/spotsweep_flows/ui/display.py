@@ -69,7 +69,12 @@ def leaderboard(sweep: Sweep, trials: dict[int, Trial], rows: int = 10) -> Rende
 
 
 def score_of(trial: Trial) -> str:
-    return "" if trial.score is None else f"{trial.score:.4f}"
+    return "" if trial.score is None else _decimal(trial.score)
+
+
+def _decimal(score: float | None) -> str:
+    """A number's errors are in its own units, which may be tiny."""
+    return f"{score:.3g}" if score and abs(score) < 0.001 else f"{score:.4f}"
 
 
 def progress_line(sweep: Sweep, trials: dict[int, Trial], *, is_running: bool) -> str:
@@ -108,7 +113,7 @@ def _test_scores(winner: Winner | ScoresWithoutLeaks, result: SweepResult) -> st
     for name in dict.fromkeys([*TASKS[result.task].headline, result.metric]):
         if winner.test.get(name) is not None and None not in winner.intervals.get(name, [None]):
             low, high = winner.intervals[name]
-            scores.append(f"{name} {winner.test[name]:.4f} (95% interval {low:.4f} to {high:.4f})")
+            scores.append(f"{name} {_decimal(winner.test[name])} (95% interval {_decimal(low)} to {_decimal(high)})")
     return "; ".join(scores)
 
 

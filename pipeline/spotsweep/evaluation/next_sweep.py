@@ -63,6 +63,7 @@ def _warm_started(spec: Spec, folder: Path) -> Tree:
     """Return the sweep file without its defaults. It logs to the same experiment, and registers the same model."""
     config = spec.config
     defaults = Config.model_validate({"data": {"source": "?"}}).model_dump(mode="json")
+    del defaults["model"]["name"]  # A file that names no model may get pretrained ones.
     tree = _without_defaults(spec.tree, defaults)
     tree.pop("schedule", None)
     stem, number = re.fullmatch(r"(.*?)(?:-(\d{1,3}))?", config.name).groups()  # type: ignore[union-attr]

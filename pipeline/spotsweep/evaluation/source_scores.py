@@ -47,7 +47,7 @@ class SourceScores:
             "absent_classes": [name for name in self.task.classes if name not in present],
             "known_classes": subset_scores(self.scores, np.array([own <= known for own in classes])),
             "skipped": [{"path": name, "reason": reason} for name, reason in self.unreadable],
-            "notes": self.notes,
+            "notes": [note for note in self.notes if "the task is" not in note],  # The model settles that.
         }
         return {"format": 1} | jsonable(found | self.scores.details())
 

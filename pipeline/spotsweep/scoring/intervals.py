@@ -46,13 +46,20 @@ def bootstrap(statistic: Callable[[np.ndarray], Any], groups: np.ndarray, resamp
 
 
 def bootstrap_t(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Return the studentised bootstrap's interval for the mean of the values."""
+    """Return the studentised bootstrap's interval for the mean of values that are skewed, and not negative.
+
+    It works on the mean's logarithm, which keeps a lone outlier from making the interval absurd.
+    """
+    mean = values.mean()
 
     def pivot(rows: np.ndarray) -> float:
-        deviation = values[rows].std()
-        return (values[rows].mean() - values.mean()) / deviation if deviation else np.nan
+        sample = values[rows]
+        return np.log(sample.mean() / mean) * sample.mean() / sample.std() if np.ptp(sample) else np.nan
 
-    return values.mean() - values.std() * bootstrap(pivot, groups)[::-1]
+    if not np.ptp(values):
+        return np.full(2, mean)
+    log_ends = np.log(mean) - values.std() / mean * bootstrap(pivot, groups)[::-1]
+    return np.exp(log_ends.clip(max=np.log(values.max())))
 
 
 def groups_matter(groups: np.ndarray) -> bool:

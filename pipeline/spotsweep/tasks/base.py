@@ -78,8 +78,9 @@ class Task(ABC):
         return targets
 
     def random_targets(self, random: np.random.Generator, targets: np.ndarray, share: float) -> np.ndarray:
-        """Replace a share of the targets by random ones, for `regularize.label_noise`."""
-        raise NotImplementedError
+        """Give a share of the images the targets of others, for `regularize.label_noise`. Rare ones stay rare."""
+        replaced = random.random((len(targets), 1)) < share
+        return np.where(replaced, random.permutation(targets), targets)
 
     @abstractmethod
     def fit_rule(

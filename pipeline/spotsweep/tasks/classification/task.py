@@ -63,6 +63,7 @@ class Classification(Task):
         return targets[:, None] == np.arange(len(self.classes))
 
     def random_targets(self, random: np.random.Generator, targets: np.ndarray, share: float) -> np.ndarray:
+        """Every class is as likely to be drawn."""
         replaced = random.random(len(targets)) < share
         return np.where(replaced, random.integers(len(self.classes), size=len(targets)), targets)
 

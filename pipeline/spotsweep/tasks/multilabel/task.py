@@ -73,11 +73,6 @@ class MultiLabel(Task):
             targets[row, [indices[tag] for tag in json.loads(label)]] = True
         return targets
 
-    def random_targets(self, random: np.random.Generator, targets: np.ndarray, share: float) -> np.ndarray:
-        """An image gets the tags of a random other one, so that rare tags stay rare."""
-        replaced = random.random((len(targets), 1)) < share
-        return np.where(replaced, random.permutation(targets), targets)
-
     def fit_rule(
         self, objective: Objective, outputs: np.ndarray, targets: np.ndarray, balance: str, *, for_selection: bool
     ) -> TagRule:

@@ -59,7 +59,7 @@ class NumberScores(Scores):
         ends = super()._resampled(metric)
         if metric not in METRICS:
             return ends
-        least, most = bootstrap_t(self.error_sizes ** (1 if metric == "mae" else 2), self.groups).clip(min=0)
+        least, most = bootstrap_t(self.error_sizes ** (1 if metric == "mae" else 2), self.groups)
         extremes = [
             _score(metric, np.array([end if metric == "mae" else end**0.5]), self.targets) for end in (least, most)
         ]
